@@ -1,0 +1,1 @@
+"""Host computations, and the base class for writing more."""

@@ -1,0 +1,1 @@
+"""One file per built-in op: `center_crop` is the class `CenterCrop` in center_crop.py."""

@@ -1,0 +1,1 @@
+"""Run a graph of models inside a memory budget."""

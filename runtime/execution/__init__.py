@@ -1,0 +1,1 @@
+"""Runs plans: the queue, the lanes and the rows."""

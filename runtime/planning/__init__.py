@@ -1,0 +1,1 @@
+"""Pure passes from a checked graph to a verified plan."""

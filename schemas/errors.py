@@ -1,0 +1,70 @@
+"""Every error that Tightrope raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One fault in a pipeline. `where` is `file:line`, when the pipeline came from a file."""
+
+    message: str
+    path: KeyPath = ()
+    where: str = ""
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (self.where, ".".join(map(str, self.path)), self.message) if part)
+
+
+class TightropeError(Exception):
+    """The base of all Tightrope's errors."""
+
+
+class PipelineError(TightropeError):
+    """The pipeline, or a file that it names, is wrong. `problems` holds every fault found."""
+
+    def __init__(self, *problems: Problem | str) -> None:
+        super().__init__(*problems)
+        self.problems = tuple(Problem(each) if isinstance(each, str) else each for each in problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class InputError(TightropeError):
+    """One item cannot be processed. The pipeline stays usable."""
+
+
+class BudgetError(TightropeError):
+    """The memory budget is too small, for the pipeline or for one item. `smallest_bytes` would do."""
+
+    def __init__(self, message: str, smallest_bytes: int, place: str = "host") -> None:
+        super().__init__(message, smallest_bytes, place)
+        self.smallest_bytes = smallest_bytes
+        self.place = place
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class EngineError(TightropeError):
+    """An engine or device is missing, or failed."""
+
+
+class Busy(TightropeError):
+    """The queue is full. Try again when some work has finished."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name: the nearest known one, or else the choices."""
+    choices = sorted(known)
+    if near := difflib.get_close_matches(word, choices, n=1):
+        return f"; did you mean {near[0]!r}?"
+    if not choices:
+        return ""
+    return f"; the choices are {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}"

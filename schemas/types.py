@@ -1,0 +1,142 @@
+"""What is known about a value before it exists. `None` in place of a size means that it varies by item."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tightrope.schemas.dtypes import DTYPES
+
+Dim = int | None
+Shape = tuple[Dim, ...]
+
+# What a plan assumes for a size that only the data decides. Real values are priced again when they arrive.
+TYPICAL_SIDE = 256
+TYPICAL_LENGTH = 16
+_OBJECT_BYTES = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """The base of all types. By itself it means "unknown", and agrees with everything."""
+
+    @property
+    def nbytes(self) -> int:
+        return _OBJECT_BYTES
+
+    def __str__(self) -> str:
+        return "a value of unknown type"
+
+
+UNKNOWN = Type()
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType(Type):
+    """A numpy array. `shape` is None where even the rank is unknown."""
+
+    dtype: str | None = None
+    shape: Shape | None = None
+
+    @property
+    def nbytes(self) -> int:
+        count = math.prod(1 if dim is None else dim for dim in self.shape or ())
+        return count * (DTYPES[self.dtype].nbytes if self.dtype in DTYPES else 4)
+
+    @property
+    def is_concrete(self) -> bool:
+        return self.dtype is not None and self.shape is not None and None not in self.shape
+
+    def agrees_with(self, other: TensorType) -> bool:
+        """Whether some array could be of both types."""
+        if self.dtype and other.dtype and self.dtype != other.dtype:
+            return False
+        if self.shape is None or other.shape is None:
+            return True
+        return len(self.shape) == len(other.shape) and all(
+            a is None or b is None or a == b for a, b in zip(self.shape, other.shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return f"a {self.dtype} tensor" if self.dtype else "a tensor"
+        return f"{self.dtype or 'tensor'} [{', '.join('?' if dim is None else str(dim) for dim in self.shape)}]"
+
+
+@dataclass(frozen=True, slots=True)
+class PhotoType(Type):
+    """An `image` input, as its header describes it. `height` and `width` are the upright picture's."""
+
+    height: Dim = None
+    width: Dim = None
+    format: str = "JPEG"  # Pillow's name, or "PIXELS" for an array, a PIL image or a video frame.
+    mode: str = "RGB"
+    progressive: bool = False
+
+    def __str__(self) -> str:
+        return "an image that is not decoded yet"
+
+
+@dataclass(frozen=True, slots=True)
+class ImageType(Type):
+    """Decoded 8-bit RGB pixels."""
+
+    height: Dim = None
+    width: Dim = None
+
+    @property
+    def nbytes(self) -> int:
+        return 3 * (self.height or TYPICAL_SIDE) * (self.width or TYPICAL_SIDE)
+
+    def __str__(self) -> str:
+        return f"a {self.height}x{self.width} image" if self.height and self.width else "an image"
+
+
+@dataclass(frozen=True, slots=True)
+class FrameType(Type):
+    """Where an image's pixels lie in the upright original."""
+
+    def __str__(self) -> str:
+        return "an image's geometry"
+
+
+@dataclass(frozen=True, slots=True)
+class TextType(Type):
+    def __str__(self) -> str:
+        return "text"
+
+
+@dataclass(frozen=True, slots=True)
+class NumberType(Type):
+    """A Python int, float or bool."""
+
+    def __str__(self) -> str:
+        return "a number"
+
+
+@dataclass(frozen=True, slots=True)
+class ListType(Type):
+    """`most` is an upper bound on the length."""
+
+    element: Type = UNKNOWN
+    most: Dim = None
+
+    @property
+    def nbytes(self) -> int:
+        return _OBJECT_BYTES + (TYPICAL_LENGTH if self.most is None else self.most) * self.element.nbytes
+
+    def __str__(self) -> str:
+        return "a list"
+
+
+@dataclass(frozen=True, slots=True)
+class RecordType(Type):
+    fields: Mapping[str, Type] = field(default_factory=dict, hash=False)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * _OBJECT_BYTES + sum(each.nbytes for each in self.fields.values())
+
+    def __str__(self) -> str:
+        return f"a record of {', '.join(self.fields)}"

@@ -1,0 +1,161 @@
+"""The values that flow between nodes, besides numpy arrays, text, numbers and lists."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightrope.schemas.types import (
+    UNKNOWN,
+    FrameType,
+    ImageType,
+    ListType,
+    NumberType,
+    RecordType,
+    TensorType,
+    TextType,
+    Type,
+)
+
+Array = NDArray[Any]
+
+
+class Typed:
+    """A value that knows its own type."""
+
+    __slots__ = ()
+
+    @property
+    def type(self) -> Type:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Frame(Typed):
+    """An image's size, and where it lies in the upright original.
+
+    `to_original` is a 3x3 matrix over (x, y, 1). Coordinates measure from the corner of the first pixel, not its
+    centre, so a whole image is the box (0, 0, width, height).
+    """
+
+    height: int
+    width: int
+    original_height: int
+    original_width: int
+    to_original: Array
+
+    @classmethod
+    def of_original(cls, height: int, width: int) -> Frame:
+        return cls(height, width, height, width, np.eye(3))
+
+    def then(self, height: int, width: int, to_previous: Array) -> Frame:
+        """The frame of a new image, given the matrix from its coordinates to this one's."""
+        return Frame(height, width, self.original_height, self.original_width, self.to_original @ to_previous)
+
+    def locate(self, points: Array) -> Array:
+        """This image's points [..., 2], in the original's pixels."""
+        return _project(self.to_original, points)
+
+    def find(self, points: Array) -> Array:
+        """The original's points [..., 2], in this image's pixels."""
+        return _project(np.linalg.inv(self.to_original), points)
+
+    @property
+    def type(self) -> Type:
+        return FrameType()
+
+
+def _project(matrix: Array, points: Array) -> Array:
+    moved: Array = points @ matrix[:, :2].T + matrix[:, 2]
+    return moved[..., :2] / moved[..., 2:]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Image(Typed):
+    """Contiguous 8-bit RGB `pixels` [height, width, 3], and their place in the original."""
+
+    pixels: Array
+    frame: Frame
+
+    @property
+    def type(self) -> ImageType:
+        return ImageType(self.pixels.shape[0], self.pixels.shape[1])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.pixels, dtype=dtype, copy=copy)
+
+
+class Record(Mapping[str, Any]):
+    """Named fields, read as `record.label` or `record["label"]`."""
+
+    __slots__ = ("_fields",)
+
+    def __init__(self, fields: Mapping[str, Any] = {}, /, **more: Any) -> None:
+        self._fields = {**fields, **more}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_fields" and name in self._fields:
+            return self._fields[name]
+        raise AttributeError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Only dicts, lists, text, numbers and None, ready for JSON."""
+        return {name: to_plain(value) for name, value in self._fields.items()}
+
+
+def to_plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): to_plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(each) for each in value]
+    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
+
+
+# numpy builds `dtype.name` anew on every read, which takes longer than a small model's run.
+_DTYPE_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLqQefd"}
+
+
+def type_of(value: Any) -> Type:
+    if isinstance(value, np.ndarray):
+        return TensorType(_DTYPE_NAMES.get(value.dtype) or value.dtype.name, value.shape)
+    if isinstance(value, Typed):
+        return value.type
+    if isinstance(value, str):
+        return TextType()
+    if isinstance(value, int | float | np.number | np.bool_):
+        return NumberType()
+    if isinstance(value, Mapping):
+        return RecordType({name: type_of(each) for name, each in value.items()})
+    if isinstance(value, list | tuple):
+        return ListType(type_of(value[0]) if value else UNKNOWN, len(value))
+    return UNKNOWN
+
+
+def size_of(value: Any) -> int:
+    """The bytes that a value keeps alive."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, Typed):
+        return value.type.nbytes
+    if isinstance(value, Mapping):
+        return RecordType().nbytes + sum(map(size_of, value.values()))
+    if isinstance(value, list | tuple):
+        return sys.getsizeof(value) + sum(map(size_of, value))
+    return 0 if value is None else sys.getsizeof(value)
