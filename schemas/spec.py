@@ -1,0 +1,209 @@
+"""A pipeline as its author wrote it. Validators normalise short forms and do no I/O."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
+
+from tightrope.schemas.dtypes import DType
+from tightrope.schemas.units import parse_size
+
+HOST = "host"
+
+Precision = Literal["original", "fp32", "fp16", "bf16", "int8", "prefer_fp32", "prefer_fp16", "fastest"]
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[^\W\d][\w-]*", name):
+        raise ValueError(f"{name!r} cannot be a name; use letters, digits, _ and -, and start with a letter")
+    return name
+
+
+def budget_by_place(memory: Any) -> dict[str, int]:
+    """One size is the host's budget."""
+    sizes = {} if memory is None else memory if isinstance(memory, dict) else {HOST: memory}
+    return {HOST if place == "cpu" else place: parse_size(size) for place, size in sizes.items()}
+
+
+def _check_axis(axis: int | str | tuple[int, ...]) -> int | str | tuple[int, ...]:
+    sizes = sizes_of(axis)
+    if not sizes or sizes[0] < 1:
+        raise ValueError(f"{axis!r} allows no size; write 224, a range such as 32..1024, or gears such as [320, 640]")
+    return axis
+
+
+def sizes_of(axis: int | str | tuple[int, ...]) -> range | tuple[int, ...]:
+    """The sizes that an entry of `shapes` allows, in rising order."""
+    if isinstance(axis, str):
+        bounds = re.fullmatch(r"\s*(\d+)\s*\.\.\s*(\d+)\s*", axis)
+        return range(int(bounds[1]), int(bounds[2]) + 1) if bounds else ()
+    return (axis,) if isinstance(axis, int) else tuple(sorted(axis))
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+Location = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+Axis = Annotated[int | str | tuple[int, ...], AfterValidator(_check_axis)]
+FreeAxis = Annotated[PositiveInt | None, BeforeValidator(lambda size: None if size in (-1, "?") else size)]
+
+
+class _Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, use_attribute_docstrings=True)
+
+
+class Constant(_Spec):
+    """A fixed value in place of a reference."""
+
+    value: Any
+
+
+Reference = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | Constant
+Wiring = Reference | list[Reference] | dict[str, Reference]
+
+
+def _name_outputs(outputs: Any) -> Any:
+    references = [outputs] if isinstance(outputs, str) else outputs
+    if isinstance(references, list | tuple) and all(isinstance(each, str) for each in references):
+        return {reference: reference for reference in references}
+    return outputs
+
+
+Outputs = Annotated[dict[str, Reference], BeforeValidator(_name_outputs), Field(min_length=1)]
+
+
+class InputSpec(_Spec):
+    type: Literal["image", "tensor", "text"]
+    max_pixels: PositiveInt | None = None
+    """Plan for images this large, and refuse larger ones."""
+    shape: tuple[FreeAxis, ...] | None = None
+    """A tensor's shape; null, -1 or "?" for an axis that varies."""
+    dtype: DType | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_type(cls, given: Any) -> Any:
+        return {"type": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _fits_type(self) -> Self:
+        if self.type != "tensor" and (self.shape is not None or self.dtype):
+            raise ValueError("only a tensor input has `shape` and `dtype`")
+        if self.type != "image" and self.max_pixels:
+            raise ValueError("only an image input has `max_pixels`")
+        return self
+
+
+class ModelSpec(_Spec):
+    path: Location | None = None
+    """A file, or hf://name[@revision][/file]."""
+    data: bytes | None = Field(default=None, repr=False, strict=True)
+    """From Python: the model's bytes, or an onnx.ModelProto."""
+    entry: str | None = None
+    """Which model, in a file that packs several."""
+    engine: str | None = None
+    device: str | None = None
+    precision: Precision | None = None
+    batch: PositiveInt | None = None
+    """Join up to this many items along axis 0."""
+    shapes: dict[str, tuple[Axis, ...]] = {}
+    """Bounds on dynamic axes, by input name."""
+    options: dict[str, Any] = {}
+    """Passed to the engine."""
+    optimize: Literal["none", "basic", "extended", "all"] = "all"
+    variant: Literal["auto", "whole", "cut"] = "auto"
+    """Whether the model runs in one piece or in segments."""
+    cache: bool = True
+    """False keeps a model given as `data` off the disk."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, given: Any) -> Any:
+        if not isinstance(given, dict | ModelSpec):
+            given = {"path" if isinstance(given, str | os.PathLike) or given is None else "data": given}
+        if isinstance(given, dict) and hasattr(given.get("data"), "SerializeToString"):
+            return {**given, "data": given["data"].SerializeToString()}
+        return given
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.path and self.data is not None:
+            raise ValueError("give `path` or `data`, not both")
+        if not self.cache and self.data is None:
+            raise ValueError("`cache: false` is for a model given as `data`, from Python")
+        return self
+
+
+class DeviceSpec(_Spec):
+    threads: PositiveInt | None = None
+    cores: tuple[NonNegativeInt, ...] | None = None
+    """Run only on these CPU cores."""
+    options: dict[str, Any] = {}
+    """Passed to the engine, for every model on this device."""
+
+
+class InitialFile(_Spec):
+    file: Location
+
+
+class InitialModel(_Spec):
+    model: str
+    output: str | None = None
+    wiring: Wiring | None = Field(default=None, alias="in")
+
+
+class StateSpec(_Spec):
+    shape: tuple[PositiveInt, ...] | None = None
+    dtype: DType | None = None
+    initial: Annotated[
+        float | list[Any] | InitialFile | InitialModel,
+        BeforeValidator(lambda given: {"file": given} if isinstance(given, str | os.PathLike) else given),
+    ] = 0
+    """A number, nested lists, a .npy or .pb file, or {model, in, output}."""
+    next: str
+    """What the stream's next item sees."""
+
+
+class NodeSpec(_Spec):
+    """An op, whose parameters are the other keys, or a `for_each` block."""
+
+    model_config = ConfigDict(extra="allow")
+
+    op: Any = None
+    """A built-in's name, file.py:Class or module:Class; from Python also an Op subclass or instance."""
+    wiring: Wiring | None = Field(default=None, alias="in")
+    when: str | bool | None = None
+    otherwise: Reference | None = Field(default=None, alias="else")
+    for_each: str | None = None
+    element: Name = Field(default="item", alias="as")
+    nodes: dict[Name, NodeSpec] = {}
+    keep: str | bool | None = None
+    outputs: Outputs | None = None
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class PipelineSpec(_Spec):
+    version: Literal[1] = 1
+    memory: Annotated[dict[str, int], BeforeValidator(budget_by_place)] = {}
+    """A size such as 192MiB, or one for each place."""
+    inputs: dict[Name, InputSpec] = Field(min_length=1)
+    models: dict[Name, ModelSpec] = {}
+    devices: dict[str, DeviceSpec] = {}
+    state: dict[Name, StateSpec] = {}
+    nodes: dict[Name, NodeSpec] = Field(min_length=1)
+    outputs: Outputs | None = None
+    """By default, the last node."""
