@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+from tightrope.nodes.base import Contract, Op
+from tightrope.nodes.tensors import (
+    NUMPY_BYTES,
+    as_float_result,
+    check_axis,
+    expect_tensor,
+    float_name,
+    softmax,
+    working_bytes,
+)
+from tightrope.schemas.types import TensorType, Type
+from tightrope.schemas.values import Array
+
+
+class Softmax(Op):
+    """Turn logits into probabilities. Floats keep their type; integers give float32."""
+
+    axis: int | None = None
+    """The axis that sums to 1. By default the last that is longer than 1, which suits [1, N] and [1, N, 1, 1]."""
+
+    def contract(self, logits: Type) -> Contract:
+        tensor = expect_tensor(logits)
+        check_axis(tensor, -1 if self.axis is None else self.axis)
+        return Contract(TensorType(float_name(tensor.dtype), tensor.shape), NUMPY_BYTES + 3 * working_bytes(tensor))
+
+    def run(self, logits: Array) -> Array:
+        axis = self.axis
+        if axis is None:
+            axis = max((index for index, dim in enumerate(logits.shape) if dim > 1), default=-1)
+        return as_float_result(softmax(logits, axis), logits)

@@ -1,0 +1,73 @@
+"""Small rules that the ops on tensors share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tightrope.nodes.base import Mismatch, expect
+from tightrope.schemas.errors import InputError
+from tightrope.schemas.types import RecordType, TensorType, Type
+from tightrope.schemas.units import KiB
+from tightrope.schemas.values import Array
+
+# What numpy takes for any call, whatever the sizes: array headers, and a buffer for each operand that it converts.
+NUMPY_BYTES = 256 * KiB
+
+
+def expect_tensor(given: Type, port: str | None = None) -> TensorType:
+    if isinstance(given, RecordType) and given.fields:
+        raise Mismatch(f"needs one tensor; pick it by name, as in NODE.{next(iter(given.fields))}", port)
+    return expect(given, TensorType, port)
+
+
+def element_count(tensor: TensorType) -> int:
+    """An axis that varies counts as 1."""
+    return math.prod(1 if dim is None else dim for dim in tensor.shape or ())
+
+
+def check_axis(tensor: TensorType, axis: int) -> None:
+    if tensor.shape is not None and not -len(tensor.shape) <= axis < len(tensor.shape):
+        raise Mismatch(f"{tensor} has no axis {axis}; axes count from 0, or back from -1")
+
+
+def float_name(dtype: str | None) -> str | None:
+    """The type of a fractional result: floats keep theirs, and integers give float32."""
+    return dtype if dtype is None or dtype.startswith("float") else "float32"
+
+
+def as_float_result(result: Array, source: Array) -> Array:
+    """`float_name`, for values."""
+    return np.asarray(result, source.dtype if source.dtype.kind == "f" else np.float32, order="C")
+
+
+def working_dtype(dtype: Any) -> np.dtype[Any]:
+    """Sums in float16 overflow and lose digits, so work is done in float32 at least."""
+    return np.dtype(np.float64 if dtype == "float64" else np.float32)
+
+
+def working_bytes(tensor: TensorType) -> int:
+    return element_count(tensor) * working_dtype(tensor.dtype).itemsize
+
+
+def softmax(logits: Array, axis: int = -1) -> Array:
+    """A new array, in the working type."""
+    weights = logits.astype(working_dtype(logits.dtype), order="C")
+    if weights.size:
+        largest = weights.max(axis, keepdims=True)
+        if not np.isfinite(largest).all():
+            raise InputError("the scores hold NaN or infinity, so they have no softmax; check the model's input")
+        weights -= largest
+        np.exp(weights, out=weights)
+        weights /= weights.sum(axis, keepdims=True)
+    return weights
+
+
+def best_first(scores: Array, most: int) -> Array:
+    """The positions of the `most` highest floats in a vector. Of equal ones, the earlier comes first."""
+    if most >= len(scores):
+        return np.argsort(-scores, kind="stable")
+    contenders = np.flatnonzero(scores >= np.partition(scores, -most)[-most])
+    return contenders[np.argsort(-scores[contenders], kind="stable")[:most]]
