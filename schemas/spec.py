@@ -105,6 +105,11 @@ class InputSpec(_Spec):
         return self
 
 
+def is_model_data(source: Any) -> bool:
+    """Whether a model's short form is the model itself, and not its path."""
+    return isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "SerializeToString")
+
+
 class ModelSpec(_Spec):
     path: Location | None = None
     """A file, or hf://name[@revision][/file]."""
@@ -131,7 +136,7 @@ class ModelSpec(_Spec):
     @classmethod
     def _from_source(cls, given: Any) -> Any:
         if not isinstance(given, dict | ModelSpec):
-            given = {"path" if isinstance(given, str | os.PathLike) or given is None else "data": given}
+            given = {"data" if is_model_data(given) else "path": given}
         if isinstance(given, dict) and hasattr(given.get("data"), "SerializeToString"):
             return {**given, "data": given["data"].SerializeToString()}
         return given
