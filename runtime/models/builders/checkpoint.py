@@ -1,0 +1,86 @@
+"""Reading what a model's folder holds: its JSON files, and safetensors one tensor at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightrope.schemas.errors import PipelineError
+
+Config = dict[str, Any]
+Floats = NDArray[np.float32]
+
+# numpy has no bfloat16, so those are read as their bits.
+_STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+
+
+def read_json(path: Path) -> Config:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise PipelineError(f"cannot read {path} as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise PipelineError(f"{path} must hold a JSON object")
+    return content
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    path: Path
+    offset: int
+    size_bytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Checkpoint:
+    """The tensors in some safetensors files. They are read and not mapped, since mapped pages stay resident."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._tensors = {name: stored for path in files for name, stored in _read_header(path).items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str) -> Floats:
+        """A new float32 array, which the caller may change."""
+        if name not in self._tensors:
+            raise PipelineError(f"the weights have no tensor {name!r}, which the model in config.json needs")
+        stored = self._tensors[name]
+        if stored.dtype not in _STORED_AS:
+            raise PipelineError(f"{stored.path}: {name!r} is {stored.dtype}; only {', '.join(_STORED_AS)} can be read")
+        dtype, count = np.dtype(_STORED_AS[stored.dtype]), math.prod(stored.shape)
+        if count * dtype.itemsize != stored.size_bytes:
+            raise PipelineError(f"{stored.path} is damaged: {name!r} has {stored.size_bytes} bytes for {count} values")
+        values = np.fromfile(stored.path, dtype, count, offset=stored.offset).reshape(stored.shape)
+        if stored.dtype == "BF16":
+            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)
+
+
+def _read_header(path: Path) -> dict[str, _Stored]:
+    try:
+        file_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
+                raise ValueError("it does not start with a whole header")
+            header = json.loads(file.read(header_bytes))
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in header.items():
+            start, end = (8 + header_bytes + offset for offset in entry["data_offsets"])
+            if end > file_bytes:
+                raise ValueError(f"it is cut short: {name!r} ends at byte {end} of {file_bytes}")
+            tensors[name] = _Stored(path, start, end - start, entry["dtype"], tuple(entry["shape"]))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise PipelineError(f"cannot read {path} as safetensors: {error}") from error
+    return tensors

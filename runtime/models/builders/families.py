@@ -1,0 +1,50 @@
+"""Choosing the builder for a config.json, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from onnx.shape_inference import InferenceError
+
+from tightrope.runtime.models.builders import detr, dinov2, resnet, vit
+from tightrope.runtime.models.builders.checkpoint import Checkpoint, Config
+from tightrope.runtime.models.builders.graph import WEIGHTS_FILE, Graph
+from tightrope.runtime.models.builders.settings import Unsupported
+from tightrope.schemas.errors import PipelineError
+
+Builder = Callable[[Graph, Config], None]
+
+_BUILDERS: dict[str, Builder] = {
+    **dict.fromkeys(resnet.TIMM_LAYOUTS, resnet.build_timm),
+    "ResNetForImageClassification": resnet.build_transformers,
+    "ViTForImageClassification": vit.build,
+    "Dinov2Model": dinov2.build,
+    "DetrForObjectDetection": detr.build,
+}
+
+
+def choose_builder(config: Config) -> Builder:
+    # timm writes the first key, and transformers the second.
+    named = config.get("architecture") or config.get("architectures") or config.get("model_type")
+    name = str(named[0] if isinstance(named, list) else named)
+    if name not in _BUILDERS:
+        raise Unsupported(f"the architecture {name!r} (only {', '.join(_BUILDERS)})")
+    return _BUILDERS[name]
+
+
+def write_onnx(builder: Builder, config: Config, checkpoint: Checkpoint, folder: Path) -> Path:
+    """Write the model and its weights into `folder`, and return the model's path."""
+    with (folder / WEIGHTS_FILE).open("wb") as weights_file:
+        graph = Graph(checkpoint, weights_file)
+        try:
+            builder(graph, config)
+            model = graph.to_model()
+        except KeyError as error:
+            raise PipelineError(f"config.json lacks the setting {error}") from error
+        except (InferenceError, ValueError, TypeError, ZeroDivisionError) as error:
+            cause = str(error).partition("\n")[0]
+            raise PipelineError(f"config.json does not describe these weights: {cause}") from error
+    path = folder / "model.onnx"
+    path.write_bytes(model.SerializeToString())
+    return path

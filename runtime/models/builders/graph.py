@@ -1,0 +1,79 @@
+"""Writing an ONNX graph node by node, while its weights go straight to a file beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import TensorProto, helper, numpy_helper
+
+from tightrope.runtime.models.builders.checkpoint import Checkpoint, Floats
+
+WEIGHTS_FILE = "model.onnx_data"
+
+_OPSET = 20  # The first with Gelu.
+_IR_VERSION = 9
+_ALIGNMENT = 64
+_ROWS_AT_ONCE = 64
+
+Shape = Sequence[int | str]
+
+
+class Graph:
+    """Each method that adds a tensor returns its name. Nodes keep the order in which they were added."""
+
+    def __init__(self, checkpoint: Checkpoint, weights_file: BinaryIO) -> None:
+        self.checkpoint = checkpoint
+        self._weights_file = weights_file
+        self._proto = onnx.GraphProto(name="model")
+
+    def pixels(self, channels: int, height: int | str = "height", width: int | str = "width") -> str:
+        shape: Shape = ["batch", channels, height, width]
+        self._proto.input.append(helper.make_tensor_value_info("pixel_values", TensorProto.FLOAT, shape))
+        return "pixel_values"
+
+    def output(self, name: str, shape: Shape) -> str:
+        """Make the latest node's result an output of the model."""
+        self._proto.node[-1].output[0] = name
+        self._proto.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        return name
+
+    def node(self, op: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{op}_{len(self._proto.node)}"
+        self._proto.node.append(helper.make_node(op, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> str:
+        """A few numbers kept in the graph itself, where shape inference can read them."""
+        name = f"constant_{len(self._proto.initializer)}"
+        self._proto.initializer.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        return name
+
+    def weight(self, name: str, values: Floats) -> str:
+        file = self._weights_file
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        tensor = self._proto.initializer.add(
+            name=name, dims=values.shape, data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL
+        )
+        for key, value in (("location", WEIGHTS_FILE), ("offset", file.tell()), ("length", values.size * 4)):
+            tensor.external_data.add(key=key, value=str(value))
+        # In slices, so that a transposed view is never copied whole.
+        for start in range(0, len(values), _ROWS_AT_ONCE):
+            file.write(np.ascontiguousarray(values[start : start + _ROWS_AT_ONCE], "<f4").data)
+        return name
+
+    def stored(self, name: str) -> str:
+        """The checkpoint's tensor, as it is."""
+        return self.weight(name, self.checkpoint.read(name))
+
+    def reshape(self, x: str, *shape: int) -> str:
+        """0 keeps an axis as it is, and -1 takes what is left."""
+        return self.node("Reshape", x, self.constant(shape))
+
+    def to_model(self) -> onnx.ModelProto:
+        opsets = [helper.make_opsetid("", _OPSET)]
+        model = helper.make_model(self._proto, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="tightrope")
+        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)

@@ -1,0 +1,162 @@
+"""ONNX models from `hf://` references and from folders of safetensors. For the prepare child only."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tightrope.runtime.models.builders.checkpoint import Checkpoint, Config, read_json
+from tightrope.runtime.models.builders.families import choose_builder, write_onnx
+from tightrope.runtime.models.builders.labels import read_labels
+from tightrope.runtime.models.builders.settings import Unsupported
+from tightrope.runtime.models.repository import Repository, open_reference
+from tightrope.schemas.errors import PipelineError
+
+_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
+_SAFETENSORS = "model.safetensors"
+
+# How protobuf encodes an entry of TensorProto.external_data (field 13) whose key is "location", up to the value's
+# length. Searching for it finds the weight files of every tensor, however nested, without parsing any weights.
+_LOCATION = re.compile(rb"\n\x08location\x12(?:(?<=\x6a.{12})|(?<=\x6a[\x80-\xff].{12}))([\x80-\xff]?.)", re.DOTALL)
+_SEARCH_BYTES = 1 << 20
+_OVERLAP_BYTES = 1 << 15  # More than the longest entry that the pattern matches.
+
+
+@dataclass(frozen=True, slots=True)
+class HubModel:
+    """`path` is a real file, never a link, and lies in `weights_folder`. `commit` is empty for a local folder."""
+
+    path: Path
+    weights_folder: Path
+    labels: tuple[str, ...]
+    commit: str
+
+
+def fetch_file(reference: str) -> Path:
+    """The file that `hf://name[@revision]/file` names, in the hub's cache."""
+    with _naming(reference):
+        repository, file = open_reference(reference)
+        if not file:
+            raise PipelineError("name a file in the repository, as in hf://owner/repository/tokenizer.json")
+        return repository.get(file)
+
+
+def fetch_model(reference: str, folder: Path) -> HubModel:
+    """The repository's own ONNX, or else one built from its safetensors. What is written goes into `folder`."""
+    with _naming(reference):
+        repository, file = open_reference(reference)
+        if file and not file.endswith((".onnx", ".safetensors")):
+            raise PipelineError("the file must end in .onnx or .safetensors; or name only the repository")
+        file = file or next((each for each in _ONNX_FILES if repository.find(each)), _SAFETENSORS)
+        subfolder = posixpath.dirname(file)
+        config_path = repository.find(posixpath.join(subfolder, "config.json"))
+        if config_path is None and subfolder:
+            config_path = repository.find("config.json")
+        config = read_json(config_path) if config_path else {}
+        if file.endswith(".onnx"):
+            path = _gather_onnx(repository, file, folder)
+        elif config_path:
+            with _advising_export(repository.name, _other_onnx(repository)):
+                path = _build(config, file, repository.find, repository.missing, folder)
+        else:
+            raise repository.missing("model.onnx or config.json", _other_onnx(repository))
+        return HubModel(path, path.parent, read_labels(config), repository.revision)
+
+
+def build_local(source_folder: Path, folder: Path) -> HubModel:
+    """Build ONNX into `folder` from the config.json and safetensors in `source_folder`."""
+
+    def find(file: str) -> Path | None:
+        return source_folder / file if (source_folder / file).is_file() else None
+
+    with _naming(str(source_folder)), _advising_export(str(source_folder)):
+        config = read_json(source_folder / "config.json")
+        path = _build(config, _SAFETENSORS, find, lambda what: PipelineError(f"the folder has no {what}"), folder)
+        return HubModel(path, folder, read_labels(config), "")
+
+
+def _build(
+    config: Config,
+    weights: str,
+    find: Callable[[str], Path | None],
+    missing: Callable[[str], PipelineError],
+    folder: Path,
+) -> Path:
+    builder = choose_builder(config)  # First, so that weights which cannot be used are not downloaded.
+    if whole := find(weights):
+        return write_onnx(builder, config, Checkpoint([whole]), folder)
+    index = find(f"{weights}.index.json")
+    if index is None:
+        raise missing(f"{weights} (PyTorch's .bin and .pth files are not read)")
+    shard_by_tensor = read_json(index).get("weight_map")
+    if not isinstance(shard_by_tensor, dict):
+        raise PipelineError(f"{index.name} has no weight_map")
+    shards = []
+    for name in sorted(set(map(str, shard_by_tensor.values()))):
+        shard = find(_beside(weights, name))
+        if shard is None:
+            raise missing(name)
+        shards.append(shard)
+    return write_onnx(builder, config, Checkpoint(shards), folder)
+
+
+def _other_onnx(repository: Repository) -> str:
+    example = min((file for file in repository.listing or () if file.endswith(".onnx")), default=None)
+    return f"; name one of its ONNX files, such as hf://{repository.name}/{example}" if example else ""
+
+
+def _gather_onnx(repository: Repository, file: str, folder: Path) -> Path:
+    path = repository.get(file).resolve()
+    locations = _external_locations(path)
+    if not locations:
+        return path
+    # The hub's cache keeps files under their hashes, behind links that engines refuse to follow for weights.
+    for location in sorted(locations):
+        weights = repository.get(_beside(file, location))
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(weights, folder / location)
+    return shutil.copyfile(path, folder / posixpath.basename(file))
+
+
+def _external_locations(path: Path) -> set[str]:
+    locations = set()
+    with path.open("rb") as file:
+        for start in range(0, path.stat().st_size, _SEARCH_BYTES):
+            file.seek(start)
+            chunk = file.read(_SEARCH_BYTES + _OVERLAP_BYTES)
+            for match in _LOCATION.finditer(chunk):
+                length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
+                if match.end() + length <= len(chunk):
+                    locations.add(chunk[match.end() : match.end() + length].decode(errors="replace"))
+    return locations
+
+
+def _beside(file: str, name: str) -> str:
+    if Path(name).anchor or ".." in Path(name).parts:
+        raise PipelineError(f"{file} keeps weights in {name!r}, which is outside its folder")
+    return posixpath.normpath(posixpath.join(posixpath.dirname(file), name))
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (PipelineError, OSError) as error:
+        raise PipelineError(f"{source}: {error}") from error
+
+
+@contextmanager
+def _advising_export(model: str, alternative: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise PipelineError(
+            f"cannot build ONNX for {error}{alternative}. To export it as exported/model.onnx:\n"
+            f'  pip install "optimum[onnx]" && optimum-cli export onnx --model {shlex.quote(model)} exported'
+        ) from error
