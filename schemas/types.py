@@ -72,7 +72,9 @@ class PhotoType(Type):
     width: Dim = None
     format: str = "JPEG"  # Pillow's name, or "PIXELS" for an array, a PIL image or a video frame.
     mode: str = "RGB"
-    progressive: bool = False
+    progressive: bool = False  # A JPEG of several scans, whose decoder holds all its coefficients at full size.
+    samples: float = 3  # Such a JPEG's coefficients for each pixel: 1.5 with the usual subsampling.
+    extra_bytes: int = 0  # What else its decoder holds that the fields above do not tell, such as the file itself.
 
     def __str__(self) -> str:
         return "an image that is not decoded yet"

@@ -1,0 +1,1 @@
+"""What the image ops share: reading files, resampling, warping and video."""

@@ -1,0 +1,242 @@
+"""The file formats: what a header says, what decoding will cost, and the decoding itself.
+
+Files are opened through each format's own class and not `PIL.Image.open`, which would try every installed plugin
+(EPS runs Ghostscript) and apply the host's process-wide pixel limit in place of ours.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import math
+import re
+import struct
+from dataclasses import replace
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags
+from PIL.Image import Image as Picture
+from PIL.Image import frombytes
+from PIL.ImageFile import ImageFile
+
+from tightrope.nodes.imaging.photo import Unusable
+from tightrope.schemas.types import PhotoType
+from tightrope.schemas.values import Array
+
+_MIB = 1 << 20
+
+
+class _Format(NamedTuple):
+    signature: bytes  # A pattern for the first bytes.
+    plugin: str = ""  # Pillow's `<plugin>ImagePlugin.<plugin>ImageFile`.
+    # Measured: what the decoder holds beside the picture that it gives.
+    pixel_bytes: float = 0
+    file_copies: int = 0
+    fixed_bytes: int = _MIB // 4  # For the rarer formats this includes their code, which is loaded on first use.
+
+
+_FORMATS = {
+    "JPEG": _Format(rb"\xff\xd8\xff", "Jpeg"),
+    "PNG": _Format(rb"\x89PNG\r\n\x1a\n", "Png"),
+    "WEBP": _Format(rb"RIFF....WEBP", "WebP", 12, 2, 2 * _MIB),
+    "TIFF": _Format(rb"II[*+]\0|MM\0[*+]", "Tiff", fixed_bytes=2 * _MIB),
+    "GIF": _Format(rb"GIF8[79]a", "Gif", 1, fixed_bytes=_MIB),
+    "BMP": _Format(rb"BM....\0\0\0\0|BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "Bmp", fixed_bytes=_MIB),
+    "PPM": _Format(rb"P[1-6]\s", "Ppm", fixed_bytes=_MIB),
+    "AVIF": _Format(rb"....ftyp(avi[fs]|m[is]f1.{4}(.{4}){0,6}avi[fs])", "Avif", 14, 2, 8 * _MIB),
+    "HEIF": _Format(rb"....ftyp(he[iv][cxms]|m[is]f1)", "", 14, 2, 12 * _MIB),
+}
+_NAMES = "JPEG, PNG, WebP, TIFF, GIF, BMP, PNM, AVIF and HEIC"
+
+
+def describe_file(file: BinaryIO) -> tuple[PhotoType, int]:
+    """A file's type and EXIF orientation."""
+    name = _identify(file)
+    held = _FORMATS[name].file_copies * _length(file)
+    if name == "HEIF":
+        heif = _open_heif(file)  # libheif turns the picture upright itself.
+        return PhotoType(heif.size[1], heif.size[0], name, heif.mode, extra_bytes=held), 1
+    if name == "WEBP":
+        header, orientation = _describe_webp(file)
+        return replace(header, extra_bytes=held), orientation
+    header, orientation = _describe(_open(file, name), name)
+    return replace(header, extra_bytes=header.extra_bytes + held), orientation
+
+
+def describe_picture(picture: Picture) -> tuple[PhotoType, int]:
+    """The type and EXIF orientation of a caller's PIL image, which may not have been loaded yet."""
+    if picture.format == "EPS" and getattr(picture, "tile", None):
+        raise Unusable("is an EPS file, which would run Ghostscript; call its load() first if you trust it")
+    if not isinstance(picture, ImageFile) or picture.fp is None:
+        return _describe(picture, "PIXELS")
+    name = "JPEG" if picture.format == "MPO" else picture.format or ""
+    # A format that we do not know is priced as the dearest that we do.
+    header, orientation = _describe(picture, name if name in _FORMATS else "AVIF")
+    pending = decoder_bytes(header, picture.height, picture.width)
+    return PhotoType(header.height, header.width, "PIXELS", header.mode, extra_bytes=pending), orientation
+
+
+def decoder_bytes(photo: PhotoType, height: int, width: int, reduction: int = 1) -> int:
+    """The most that `load` holds for a photo of this size, the picture that it gives included."""
+    if photo.format == "PIXELS":
+        return photo.extra_bytes
+    known = _FORMATS[photo.format]
+    depth = 1 if photo.mode in ("1", "L", "P") else 2 if photo.mode.startswith("I;16") else 4
+    picture = depth * math.ceil(height / reduction) * math.ceil(width / reduction)
+    coefficients = 2 * photo.samples * (height + 16) * (width + 16) if photo.progressive else 0
+    rows = 96 * max(height, width)  # The decoder's few working rows, and Pillow's pointer to each row.
+    work = coefficients + known.pixel_bytes * height * width
+    return picture + math.ceil(work) + rows + known.fixed_bytes + photo.extra_bytes
+
+
+def load(file: BinaryIO, photo: PhotoType, reduction: int = 1) -> Picture | Array:
+    """The first frame as it is stored. A JPEG can be made 2, 4 or 8 times smaller on the way."""
+    if photo.format == "HEIF":
+        heif = _open_heif(file)
+        _require_unchanged(heif.size, photo)
+        return frombytes(heif.mode, heif.size, heif.data) if heif.premultiplied_alpha else np.asarray(heif)
+    picture = _open(file, photo.format)
+    _require_unchanged(picture.size, photo)
+    if reduction > 1:
+        picture.draft(None, (picture.width // reduction, picture.height // reduction))
+    read = getattr(type(picture), "load_read", lambda self, count: self.fp.read(count))
+
+    def read_or_fail(count: int) -> bytes:
+        """Stop at a cut, which Pillow would fill with grey if the host has set LOAD_TRUNCATED_IMAGES."""
+        try:
+            data: bytes = file.read(count) if photo.format == "JPEG" else read(picture, count)
+        except (IndexError, struct.error):
+            data = b""
+        if not data:
+            raise Unusable("is cut off: the file ends before the picture does")
+        return data
+
+    vars(picture)["load_read"] = read_or_fail
+    try:
+        picture.load()
+    finally:
+        del vars(picture)["load_read"]  # The cycle would keep the pixels until the next garbage collection.
+    return picture
+
+
+def _require_unchanged(size: tuple[int, int], photo: PhotoType) -> None:
+    if set(size) != {photo.height, photo.width}:
+        raise Unusable("changed while it was being read")
+
+
+def _identify(file: BinaryIO) -> str:
+    start = file.read(64)
+    for name, known in _FORMATS.items():
+        if re.match(known.signature, start, re.DOTALL):
+            return name
+    raise Unusable(f"is not an image in a known format ({_NAMES})" if start else "is empty")
+
+
+def _length(file: Any) -> int:
+    position = file.tell()
+    length: int = file.seek(0, io.SEEK_END)
+    file.seek(position)
+    return length
+
+
+def _open(file: BinaryIO, name: str) -> ImageFile:
+    plugin = _FORMATS[name].plugin
+    file.seek(0)
+    picture: ImageFile = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")(file)
+    return picture
+
+
+def _open_heif(file: BinaryIO) -> Any:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise Unusable("is a HEIC image, which needs an extra: pip install 'tightrope[heic]'") from None
+    file.seek(0)
+    return pillow_heif.open_heif(file, convert_hdr_to_8bit=True)
+
+
+def _describe(picture: Picture, name: str) -> tuple[PhotoType, int]:
+    if picture.mode == "F" or (picture.mode == "I" and picture.format not in ("PPM", "PNG")):
+        raise Unusable("has signed or 32-bit samples, whose range is unknown; convert it to 8 or 16 bits")
+    # Pillow turns a TIFF upright itself.
+    orientation = 1 if picture.format == "TIFF" else _orientation(picture)
+    header = PhotoType(*_upright(picture.height, picture.width, orientation), name, picture.mode)
+    if name == "JPEG":
+        header = _with_scans(header, picture)
+    elif name != "PIXELS":
+        header = replace(header, extra_bytes=_buffer_bytes(picture))
+    return header, orientation
+
+
+def _upright(height: int, width: int, orientation: int) -> tuple[int, int]:
+    return (width, height) if orientation > 4 else (height, width)
+
+
+def _orientation(picture: Picture) -> int:
+    try:
+        value = Picture.getexif(picture).get(ExifTags.Base.Orientation)  # A PNG's own method decodes the picture.
+    except (SyntaxError, ValueError, OSError, struct.error):
+        return 1  # Viewers show a photo with damaged metadata as it is stored.
+    return int(value) if value in range(1, 9) else 1
+
+
+def _with_scans(header: PhotoType, jpeg: Any) -> PhotoType:
+    # Pillow stops after the first scan's header. If that lacks a channel, more scans follow, as in a progressive file.
+    end, length = jpeg.fp.tell(), 6 + 2 * jpeg.layers
+    jpeg.fp.seek(max(end - length - 2, 0))
+    is_whole = jpeg.fp.read(4) == struct.pack(">HH", 0xFFDA, length)
+    jpeg.fp.seek(end)
+    # Rounded down, so that ordinary photos of one size have one type; the format's fixed bytes cover the rest.
+    header = replace(header, extra_bytes=3 * (end >> 16 << 16))
+    if is_whole and not jpeg.info.get("progressive"):
+        return header
+    blocks = [across * down for _, across, down, _ in jpeg.layer]
+    return replace(header, progressive=True, samples=sum(blocks) / max(blocks))
+
+
+def _buffer_bytes(picture: Any) -> int:
+    """The buffers that only some files of a format need."""
+    pixels: int = picture.height * picture.width
+    codec = picture.tile[0].codec_name if picture.tile else ""
+    if picture.format == "PNG":
+        return 4 * pixels if picture.is_animated else 0
+    if picture.format == "TIFF":
+        tags, tag = picture.tag_v2, ExifTags.Base
+        turned = 4 * pixels if tags.get(tag.Orientation, 1) != 1 else 0
+        rows = tags.get(tag.TileLength) or min(tags.get(tag.RowsPerStrip, pixels), tags[tag.ImageLength])
+        depth = max(4, max(tags.get(tag.BitsPerSample, (1,))) * tags.get(tag.SamplesPerPixel, 1) // 8)
+        strip: int = depth * rows * tags.get(tag.TileWidth, tags[tag.ImageWidth])
+        if codec == "libtiff":  # It maps the file, and unpacks a strip at a time.
+            return turned + strip + _length(picture.fp)
+        return turned + (2 * strip if len(picture.tile) > 1 else 0) + 512 * len(picture.tile)
+    if codec in ("bmp_rle", "ppm", "ppm_plain"):  # Written in Python: they gather all the samples, then copy them.
+        return 9 * pixels + 16 * _MIB * (codec == "ppm_plain")
+    return 0
+
+
+def _describe_webp(file: BinaryIO) -> tuple[PhotoType, int]:
+    """Read the chunks' headers, since Pillow's own opening takes in the whole file twice."""
+    height = width = 0
+    metadata = Picture()
+    position, end = 12, _length(file)
+    while position + 8 <= end:
+        file.seek(position)
+        kind, length = struct.unpack("<4sI", file.read(8))
+        if kind in (b"EXIF", b"XMP "):
+            metadata.info[kind.decode().strip().lower()] = file.read(min(length, _MIB))
+        elif position == 12:
+            start = file.read(10)
+            if kind == b"VP8X":
+                width, height = (int.from_bytes(start[at : at + 3], "little") + 1 for at in (4, 7))
+            elif kind == b"VP8L":
+                width, height = ((int.from_bytes(start[1:5], "little") >> at & 0x3FFF) + 1 for at in (0, 14))
+            else:
+                width, height = (side & 0x3FFF for side in struct.unpack("<HH", start[6:]))
+            if kind != b"VP8X":  # Only an extended file has metadata.
+                break
+        elif kind == b"\0\0\0\0":  # Padding.
+            break
+        position += 8 + length + length % 2
+    orientation = _orientation(metadata)
+    return PhotoType(*_upright(height, width, orientation), "WEBP", "RGBA"), orientation

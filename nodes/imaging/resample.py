@@ -1,0 +1,146 @@
+"""Resizing that gives Pillow's or OpenCV's result, without whole-picture temporaries."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image as pillow
+from PIL.Image import Image as Picture
+from PIL.Image import Resampling
+
+from tightrope.nodes.base import Op
+from tightrope.nodes.imaging.raster import Raster, reading_bytes, to_array
+from tightrope.nodes.imaging.strips import spans, strip_pixels, strip_rows
+from tightrope.schemas.values import Array, Frame
+
+Filter = Literal["nearest", "bilinear", "bicubic", "area", "lanczos"]
+
+
+class _Kernel(NamedTuple):
+    pillow: Resampling
+    opencv: str
+    radius: float
+
+
+_KERNELS = {
+    "nearest": _Kernel(Resampling.NEAREST, "INTER_NEAREST", 0.5),
+    "area": _Kernel(Resampling.BOX, "INTER_AREA", 0.5),
+    "bilinear": _Kernel(Resampling.BILINEAR, "INTER_LINEAR", 1),
+    "bicubic": _Kernel(Resampling.BICUBIC, "INTER_CUBIC", 2),
+    "lanczos": _Kernel(Resampling.LANCZOS, "INTER_LANCZOS4", 3),
+}
+_BAND_PIXELS = 1 << 18
+
+
+class Axis(NamedTuple):
+    """`length` new pixels that cover the source from `start` to `stop`."""
+
+    length: int
+    start: float
+    stop: float
+
+    @property
+    def step(self) -> float:
+        return (self.stop - self.start) / self.length
+
+    def part(self, first: int, last: int) -> Axis:
+        if last - first == self.length:
+            return self
+        return Axis(last - first, self.start + first * self.step, min(self.start + last * self.step, self.stop))
+
+    def reach(self, radius: float, limit: int) -> tuple[int, int]:
+        """The source pixels that a filter reads."""
+        margin = radius * max(self.step, 1)
+        return max(math.floor(self.start - margin), 0), min(math.ceil(self.stop + margin), limit)
+
+
+class Window(NamedTuple):
+    """A new image, as the part of the source that it shows."""
+
+    rows: Axis
+    columns: Axis
+
+    @classmethod
+    def whole(cls, source: tuple[int, int], height: int, width: int) -> Window:
+        return cls(Axis(height, 0, source[0]), Axis(width, 0, source[1]))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.length, self.columns.length
+
+    def frame(self, source: Frame) -> Frame:
+        rows, columns = self
+        return source.then(
+            *self.shape, np.array([[columns.step, 0, columns.start], [0, rows.step, rows.start], [0, 0, 1]])
+        )
+
+
+class Resampler(Op):
+    """The parameters and the work of every op that changes an image's scale."""
+
+    filter: Filter = "bilinear"
+    """How new pixels are made from the old."""
+    antialias: bool = True
+    """Widen the filter when shrinking, as Pillow does. `false` gives OpenCV's result."""
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether a part can be computed alone. With a hard-edged filter, rounding could pick another pixel."""
+        return self.antialias and _KERNELS[self.filter].radius >= 1
+
+    def warm(self) -> None:
+        # Large enough for OpenCV to start its threads.
+        side = 16 if self.antialias else 384
+        self.resample(Raster(np.zeros((9, 9, 3), np.uint8)), Window.whole((9, 9), side, side))
+
+    def resample(self, source: Raster, window: Window, out: Array | None = None) -> Array:
+        """Without `antialias`, the source must be an RGB array. Unless `is_smooth`, the window must be whole."""
+        out = np.empty((*window.shape, 3), np.uint8) if out is None else out
+        kernel = _KERNELS[self.filter]
+        if not self.antialias:
+            import cv2
+
+            cv2.resize(np.asarray(source.stored), window.shape[::-1], out, interpolation=getattr(cv2, kernel.opencv))
+            return out
+        height, width = window.shape
+        for top, bottom in spans(0, height, self._band_rows(window)):
+            band = _resample_band(source, window.rows.part(top, bottom), window.columns, kernel)
+            for first, last in spans(0, band.height, strip_rows(width)):
+                out[top + first : top + last] = to_array(band.crop((0, first, width, last)))
+            del band  # Before the next is made.
+        return out
+
+    def resampling_bytes(self, source: tuple[int, int], window: Window) -> int:
+        """The most that `resample` allocates besides its result."""
+        height, width = window.shape
+        if not self.antialias:  # Tables along each axis, and a few rows for each thread.
+            return (1 << 18) + 64 * (height + sum(source)) + 1024 * width
+        radius = _KERNELS[self.filter].radius
+        band = min(self._band_rows(window), height)
+        rows = min(math.ceil(band * window.rows.step + 2 * radius * max(window.rows.step, 1)) + 2, source[0])
+        left, right = window.columns.reach(radius, source[1])
+        weights = 8 * (2 * radius + 4) * max(rows, band, right - left, width)
+        strips = reading_bytes(rows, max(right - left, width)) + 10 * strip_pixels(band, width)
+        return (4 * width + 8) * (rows + band) + math.ceil(weights) + strips
+
+    def _band_rows(self, window: Window) -> int:
+        height, width = window.shape
+        # Neighbouring bands read some rows twice; 64 keeps that under a tenth.
+        return max(64, int(_BAND_PIXELS / width / max(window.rows.step, 1))) if self.is_smooth else height
+
+
+def _resample_band(source: Raster, rows: Axis, columns: Axis, kernel: _Kernel) -> Picture:
+    """Pillow's two passes, with the first, along the rows, done a strip at a time."""
+    height, width = source.shape
+    top, bottom = rows.reach(kernel.radius, height)
+    left, right = columns.reach(kernel.radius, width)
+    narrowed = pillow.new("RGB", (columns.length, bottom - top), None)
+    for first, last in spans(top, bottom, strip_rows(max(right - left, columns.length))):
+        box = (columns.start - left, 0, columns.stop - left, last - first)
+        strip = source.read(left, first, right, last).resize((columns.length, last - first), kernel.pillow, box)
+        narrowed.paste(strip, (0, first - top))
+    return narrowed.resize(
+        (columns.length, rows.length), kernel.pillow, (0, rows.start - top, columns.length, rows.stop - top)
+    )

@@ -1,0 +1,164 @@
+"""The `decode` op."""
+
+from __future__ import annotations
+
+import io
+import math
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from PIL import Image as pillow
+from pydantic import PositiveInt
+
+from tightrope.nodes.base import Contract, Mismatch, Op
+from tightrope.nodes.imaging import formats
+from tightrope.nodes.imaging.parameters import COLOUR_FORMS, AnyColour, one_of, rgb
+from tightrope.nodes.imaging.photo import Photo, blaming, open_file, open_photo
+from tightrope.nodes.imaging.raster import REVERSED_X, REVERSED_Y, Raster, reading_bytes
+from tightrope.nodes.imaging.resample import Axis, Resampler, Window
+from tightrope.nodes.ops.resize import Resize
+from tightrope.schemas.types import UNKNOWN, ImageType, PhotoType, Type
+from tightrope.schemas.values import Frame, Image
+
+_SHRINK = Resampler.model_construct(filter="bicubic")
+# A caller's PIL image loads itself on first use, which is not safe from two threads at once.
+_LOADING = threading.Lock()
+
+
+class Decode(Op):
+    """Turn an image input into upright 8-bit RGB pixels. An image that is already decoded passes through.
+
+    It reads JPEG, PNG, WebP, TIFF, GIF, BMP, PNM and AVIF, and HEIC with the `heic` extra, up to 300 megapixels.
+    Of an animation or a multi-page file it takes the first frame. Colour profiles are not applied.
+    """
+
+    max_side: PositiveInt | None = None
+    """Shrink a larger image to this long side. A JPEG is reduced while it is decoded, which saves most memory."""
+    background: Annotated[Literal["contrast"] | AnyColour, one_of(f"contrast, {COLOUR_FORMS}")] = "white"
+    """The colour under transparent pixels. `contrast` is white or black, whichever is further from the visible ones."""
+
+    def warm(self) -> None:
+        for name in ("JPEG", "PNG"):
+            file, exif = io.BytesIO(), pillow.Exif()
+            exif[0x0112] = 6  # With an orientation, so that the EXIF reader is loaded too.
+            pillow.new("RGB", (32, 32)).save(file, name, exif=exif)
+            self.model_copy(update={"max_side": 12}).run(open_photo(file.getvalue()))
+
+    def contract(self, image: Type) -> Contract:
+        photo = _as_photo(image)
+        if not photo.height or not photo.width:
+            return Contract(ImageType())
+        shape = self.shape(photo.height, photo.width)
+        reduction = _reduction(photo, shape)
+        decoding = formats.decoder_bytes(photo, photo.height, photo.width, reduction)
+        if shape == (photo.height, photo.width):
+            return Contract(ImageType(*shape), decoding + reading_bytes(*shape))
+        source = math.ceil(photo.height / reduction), math.ceil(photo.width / reduction)
+        return Contract(ImageType(*shape), decoding + _SHRINK.resampling_bytes(source, Window.whole(source, *shape)))
+
+    def run(self, image: Photo | Image) -> Image:
+        frame = _frame_of(image)
+        shape = self.shape(frame.height, frame.width)
+        whole = Window.whole((frame.height, frame.width), *shape)
+        if shape == (frame.height, frame.width):
+            return image if isinstance(image, Image) else Image(self.load(image).pixels(), frame)
+        if isinstance(image, Image):
+            return Image(_SHRINK.resample(self.load(image), whole), whole.frame(frame))
+        reduction = _reduction(image.type, shape)
+        source = self.load(image, reduction)
+        window = Window(
+            _covered(shape[0], frame.height / reduction, image.orientation in REVERSED_Y),
+            _covered(shape[1], frame.width / reduction, image.orientation in REVERSED_X),
+        )
+        return Image(_SHRINK.resample(source, window), whole.frame(frame))
+
+    def fuse(self, following: Op) -> Op | None:
+        if type(self) is Decode and isinstance(following, Resize) and following.antialias:
+            return _DecodeResized(decode=self, resize=following)
+        return None
+
+    def shape(self, height: int, width: int) -> tuple[int, int]:
+        scale = min(self.max_side / max(height, width), 1) if self.max_side else 1
+        return max(round(height * scale), 1), max(round(width * scale), 1)
+
+    def load(self, image: Photo | Image, reduction: int = 1) -> Raster:
+        if isinstance(image, Image):
+            return Raster(image.pixels)
+        with blaming(image.name):
+            if isinstance(image.source, Path | bytes):
+                with open_file(image.source) as file:
+                    stored = formats.load(file, image.type, reduction)
+            elif not isinstance(stored := image.source, np.ndarray):
+                with _LOADING:
+                    stored.load()
+        raster = Raster(stored, image.orientation)
+        return replace(
+            raster, background=raster.contrasting() if self.background == "contrast" else rgb(self.background)
+        )
+
+
+def _as_photo(given: Type) -> PhotoType:
+    if isinstance(given, PhotoType):
+        return given
+    if isinstance(given, ImageType):
+        return PhotoType(given.height, given.width, "PIXELS")
+    if given == UNKNOWN:
+        return PhotoType()
+    raise Mismatch("needs an `image` input")
+
+
+def _frame_of(image: Photo | Image) -> Frame:
+    if isinstance(image, Image):
+        return image.frame
+    return Frame.of_original(image.type.height or 0, image.type.width or 0)
+
+
+def _reduction(photo: PhotoType, shape: tuple[int, int]) -> int:
+    """How many times smaller the decoder itself can make the photo, and still give at least `shape`."""
+    if photo.format != "JPEG" or not photo.height or not photo.width:
+        return 1
+    room = min(photo.height // shape[0], photo.width // shape[1])
+    return next(factor for factor in (8, 4, 2, 1) if factor <= room)
+
+
+def _covered(length: int, extent: float, is_reversed: bool) -> Axis:
+    """A reduced JPEG's last stored pixel is only partly picture, and turning it upright may put that one first."""
+    return Axis(length, math.ceil(extent) - extent, math.ceil(extent)) if is_reversed else Axis(length, 0, extent)
+
+
+class _DecodeResized(Op):
+    """`decode` then `resize`, straight from the decoder's pixels, with no full-size array between."""
+
+    decode: Decode
+    resize: Resize
+
+    def warm(self) -> None:
+        self.decode.warm()
+        self.resize.warm()
+
+    def contract(self, image: Type) -> Contract:
+        photo, decoded = _as_photo(image), self.decode.contract(image)
+        resized = self.resize.contract(decoded.output)
+        if not photo.height or not photo.width:
+            return resized
+        if self._shrinks_first(photo.height, photo.width):
+            first = decoded.output.nbytes + decoded.scratch_bytes
+        else:
+            first = formats.decoder_bytes(photo, photo.height, photo.width)
+        return Contract(resized.output, first + resized.scratch_bytes)
+
+    def run(self, image: Photo | Image) -> Image:
+        frame = _frame_of(image)
+        if self._shrinks_first(frame.height, frame.width):
+            return self.resize.run(self.decode.run(image))
+        return self.resize.apply(self.decode.load(image), frame)
+
+    def fuse(self, following: Op) -> Op | None:
+        resize = self.resize.fuse(following)
+        return self.model_copy(update={"resize": resize}) if resize else None
+
+    def _shrinks_first(self, height: int, width: int) -> bool:
+        return self.decode.shape(height, width) != (height, width)

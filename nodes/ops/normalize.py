@@ -1,0 +1,77 @@
+"""The `normalize` op."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import FiniteFloat, model_validator
+
+from tightrope.nodes.base import Contract, Op, expect
+from tightrope.nodes.imaging.parameters import one_of
+from tightrope.nodes.imaging.strips import spans, strip_pixels, strip_rows
+from tightrope.schemas.dtypes import DTYPES
+from tightrope.schemas.types import ImageType, TensorType, Type
+from tightrope.schemas.values import Array, Image
+
+PerChannel = Annotated[
+    FiniteFloat | tuple[FiniteFloat, FiniteFloat, FiniteFloat],
+    one_of("a number, or a list of one for each of 3 channels"),
+]
+
+
+class Normalize(Op):
+    """Make a model's input from an image: `(pixel * scale - mean) / std`, with a leading axis of 1."""
+
+    scale: FiniteFloat = 1 / 255
+    """What each pixel, from 0 to 255, is multiplied by first."""
+    mean: PerChannel = 0
+    """One number, or one for each channel in the order of `channels`."""
+    std: PerChannel = 1
+    """One number, or one for each channel in the order of `channels`."""
+    channels: Literal["rgb", "bgr"] = "rgb"
+    """The order of the tensor's channels."""
+    layout: Literal["nchw", "nhwc"] = "nchw"
+    """Whether the channels come before the height and width, or after."""
+    dtype: Literal["float32", "float16", "float64", "int8", "uint8", "int16", "uint16", "int32", "int64"] = "float32"
+    """The tensor's type. Integer types round and saturate."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not np.all(self.std):
+            raise ValueError("`std` must not be 0, since pixels are divided by it")
+        return self
+
+    def contract(self, image: Type) -> Contract:
+        given = expect(image, ImageType)
+        height, width = given.height, given.width
+        output = TensorType(self.dtype, (1, 3, height, width) if self.layout == "nchw" else (1, height, width, 3))
+        # numpy widens a strip's pixels to indexes, and buffers the result where it is not contiguous.
+        return Contract(
+            output, (8 + DTYPES[self.dtype].nbytes) * strip_pixels(height, width) if height and width else 0
+        )
+
+    def run(self, image: Image) -> Array:
+        height, width, _ = image.pixels.shape
+        tensor = np.empty((1, 3, height, width) if self.layout == "nchw" else (1, height, width, 3), self.dtype)
+        planes = tensor[0] if self.layout == "nchw" else tensor[0].transpose(2, 0, 1)
+        pixels = image.pixels if self.channels == "rgb" else image.pixels[..., ::-1]
+        tables = _tables(self)
+        for top, bottom in spans(0, height, strip_rows(width)):
+            for channel, table in enumerate(tables):
+                # The default mode would buffer the result, to be able to report a bad index.
+                table.take(pixels[top:bottom, :, channel], out=planes[channel, top:bottom], mode="clip")
+        return tensor
+
+
+@lru_cache(maxsize=64)
+def _tables(op: Normalize) -> Array:
+    """The result for each channel and level, [3, 256]."""
+    mean, std = (np.broadcast_to(each, 3)[:, None] for each in (op.mean, op.std))
+    exact: Array = (np.arange(256) * op.scale - mean) / std
+    if np.dtype(op.dtype).kind != "f":
+        limits = np.iinfo(op.dtype)
+        # As a float, int64's largest value would round up past itself.
+        exact = np.rint(exact).clip(limits.min, min(limits.max, 2**63 - 1024))
+    return exact.astype(op.dtype)

@@ -1,0 +1,123 @@
+"""The `resize` op."""
+
+from __future__ import annotations
+
+import math
+from typing import Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from tightrope.nodes.base import Context, Contract, Op, expect
+from tightrope.nodes.imaging.parameters import Size, resolve, sides
+from tightrope.nodes.imaging.raster import Raster
+from tightrope.nodes.imaging.resample import Resampler, Window
+from tightrope.nodes.ops.center_crop import CenterCrop
+from tightrope.schemas.types import ImageType, Type
+from tightrope.schemas.values import Frame, Image
+
+_TARGETS = ("size", "short_side", "height")
+_LIMITS = ("max_side", "max_pixels", "max_scale", "max_width", "multiple")
+
+
+class Resize(Resampler):
+    """Scale an image: to an exact `size`, or keeping its shape. The `max_` limits only ever make the result smaller."""
+
+    size: Size | None = None
+    """Stretch to a side, `[height, width]`, or `{like: MODEL}` for the size that a model takes."""
+    short_side: PositiveInt | None = None
+    """Scale so that the shorter side is this long."""
+    height: PositiveInt | None = None
+    """Scale to this height."""
+    max_side: PositiveInt | None = None
+    """The most that the longer side may be."""
+    max_pixels: PositiveInt | None = None
+    """The most that height times width may be."""
+    max_scale: PositiveFloat | None = None
+    """The most that the image may be enlarged by, before rounding to `multiple`."""
+    max_width: PositiveInt | None = None
+    """Squeeze a wider result to this width, keeping its height."""
+    multiple: PositiveInt | None = None
+    """Round each side to the nearest multiple of this that is inside the limits. With `height`, only the width."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        targets, limits = ([name for name in names if getattr(self, name)] for names in (_TARGETS, _LIMITS))
+        if not targets and not limits:
+            raise ValueError("needs `size`, `short_side`, `height`, `multiple` or a limit such as `max_side`")
+        if len(targets) > 1 or (self.size and limits):
+            first, second, *_ = targets + limits
+            raise ValueError(f"`{first}` and `{second}` cannot be used together; keep one")
+        step = self.multiple or 1
+        for name, least in (("max_side", step), ("max_width", step), ("max_pixels", step * step)):
+            if (getattr(self, name) or least) < least:
+                raise ValueError(f"`{name}` must be at least {least}, since `multiple` is {step}")
+        return self
+
+    def bind(self, context: Context) -> Self:
+        return self.model_copy(update={"size": resolve(self.size, context)}) if self.size else self
+
+    def contract(self, image: Type) -> Contract:
+        given = expect(image, ImageType)
+        if given.height and given.width:
+            window = self.window(given.height, given.width)
+            return Contract(ImageType(*window.shape), self.resampling_bytes((given.height, given.width), window))
+        if self.size:
+            return Contract(ImageType(*sides(self.size)))
+        return Contract(ImageType(None if self.max_side or self.max_pixels or self.max_scale else self.height))
+
+    def run(self, image: Image) -> Image:
+        return self.apply(Raster(image.pixels), image.frame)
+
+    def fuse(self, following: Op) -> Op | None:
+        if type(self) is Resize and type(following) is CenterCrop and self.is_smooth:
+            return _ResizeMiddle(**dict(self), crop=following)
+        return None
+
+    def apply(self, source: Raster, frame: Frame) -> Image:
+        window = self.window(*source.shape)
+        return Image(self.resample(source, window), window.frame(frame))
+
+    def window(self, height: int, width: int) -> Window:
+        return Window.whole((height, width), *(sides(self.size) if self.size else self._fit(height, width)))
+
+    def _fit(self, height: int, width: int) -> tuple[int, int]:
+        short, long = sorted((height, width))
+        wanted = self.short_side / short if self.short_side else self.height / height if self.height else 1
+        max_side, max_pixels = self.max_side or math.inf, self.max_pixels or math.inf
+        scale = min(wanted, max_side / long, math.sqrt(max_pixels / (height * width)), self.max_scale or math.inf)
+        if self.short_side and scale == wanted:  # The long side rounds down, as in torchvision.
+            height, width = self.short_side * height // short, self.short_side * width // short
+        else:
+            height, width = round(height * scale), round(width * scale)
+        across = self.multiple or 1
+        down = 1 if self.height else across
+        height = _snap(height, down, max_side)
+        width = _snap(width, across, min(max_side, self.max_width or math.inf))
+        # Rounding up may have passed the area. The long side gives way, since that changes the shape least.
+        if height > width:
+            height = _snap(height, down, max_pixels / width)
+        width = _snap(width, across, max_pixels / height)
+        return _snap(height, down, max_pixels / width), width
+
+
+def _snap(length: int, step: int, most: float) -> int:
+    """The nearest positive multiple of `step` that is no more than `most`."""
+    return step * max(1, int(min(round(length / step), most / step)))
+
+
+class _ResizeMiddle(Resize):
+    """`resize` then `center_crop`, computing only the pixels that are kept."""
+
+    crop: CenterCrop
+
+    def contract(self, image: Type) -> Contract:
+        given = expect(image, ImageType)
+        if not given.height or not given.width:
+            return self.crop.contract(ImageType())
+        self.crop.contract(ImageType(*super().window(given.height, given.width).shape))  # Refuses one too small.
+        return super().contract(given)
+
+    def window(self, height: int, width: int) -> Window:
+        whole = super().window(height, width)
+        left, top, right, bottom = self.crop.box(*whole.shape)
+        return Window(whole.rows.part(top, bottom), whole.columns.part(left, right))
