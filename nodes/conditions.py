@@ -311,7 +311,7 @@ class _Parser:
 
     def comparisons(self, depth: int) -> _Term:
         start, left = self.next.start, self.operand(depth)
-        links = []
+        links: list[_Term] = []
         while sign := next((s for s in (*_ORDERINGS, "==", "!=", "in", "not in") if self.take(*s.split())), None):
             right = self.operand(depth)
             if links and not isinstance(left, _Constant | _Reference | _Length):

@@ -9,7 +9,7 @@ import numpy as np
 
 from tightrope.nodes.base import Mismatch, expect
 from tightrope.schemas.errors import InputError
-from tightrope.schemas.types import RecordType, TensorType, Type
+from tightrope.schemas.types import RecordType, Shape, TensorType, Type
 from tightrope.schemas.units import KiB
 from tightrope.schemas.values import Array
 
@@ -31,6 +31,19 @@ def element_count(tensor: TensorType) -> int:
 def check_axis(tensor: TensorType, axis: int) -> None:
     if tensor.shape is not None and not -len(tensor.shape) <= axis < len(tensor.shape):
         raise Mismatch(f"{tensor} has no axis {axis}; axes count from 0, or back from -1")
+
+
+def axis_or_last_long(axis: int | None, tensor: Array) -> int:
+    """The default suits both [1, N] and [1, N, 1, 1]."""
+    return max((index for index, dim in enumerate(tensor.shape) if dim > 1), default=-1) if axis is None else axis
+
+
+def last_axes(tensor: TensorType, rank: int, wanted: str, port: str | None = None) -> Shape:
+    """The shape of one item's tensor, without any leading axes of 1."""
+    shape = (None,) * rank if tensor.shape is None else tensor.shape
+    if len(shape) < rank or any(dim not in (1, None) for dim in shape[:-rank]):
+        raise Mismatch(f"needs {wanted}, not {tensor}", port)
+    return shape[-rank:]
 
 
 def float_name(dtype: str | None) -> str | None:

@@ -4,6 +4,7 @@ from tightrope.nodes.base import Contract, Op
 from tightrope.nodes.tensors import (
     NUMPY_BYTES,
     as_float_result,
+    axis_or_last_long,
     check_axis,
     expect_tensor,
     float_name,
@@ -26,7 +27,4 @@ class Softmax(Op):
         return Contract(TensorType(float_name(tensor.dtype), tensor.shape), NUMPY_BYTES + 3 * working_bytes(tensor))
 
     def run(self, logits: Array) -> Array:
-        axis = self.axis
-        if axis is None:
-            axis = max((index for index, dim in enumerate(logits.shape) if dim > 1), default=-1)
-        return as_float_result(softmax(logits, axis), logits)
+        return as_float_result(softmax(logits, axis_or_last_long(self.axis, logits)), logits)

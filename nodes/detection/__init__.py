@@ -1,0 +1,1 @@
+"""What `detections` and `text_boxes` are made of."""

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from tightrope.nodes.base import Contract, Mismatch, Op
+from tightrope.nodes.tensors import NUMPY_BYTES, check_axis, expect_tensor
+from tightrope.schemas.types import TensorType, Type
+from tightrope.schemas.values import Array, type_of
+
+_Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Dequantize(Op):
+    """Turn quantised integers into float32: `(value - zero_point) * scale`."""
+
+    scale: _Scale | Annotated[tuple[_Scale, ...], Field(min_length=1)]
+    """One number, or one for each channel."""
+    zero_point: int | Annotated[tuple[int, ...], Field(min_length=1)] = 0
+    """One number, or one for each channel."""
+    axis: int = 1
+    """The channels' axis, where `scale` or `zero_point` is a list."""
+
+    @model_validator(mode="after")
+    def _lists_agree(self) -> Self:
+        scales, zeros = np.size(self.scale), np.size(self.zero_point)
+        if scales != zeros and 1 not in (scales, zeros):
+            raise ValueError(
+                f"`scale` has {scales} numbers and `zero_point` {zeros}; give one, or one for each channel"
+            )
+        return self
+
+    def contract(self, tensor: Type) -> Contract:
+        given = expect_tensor(tensor)
+        if given.dtype and "int" not in given.dtype:
+            raise Mismatch(f"needs quantised integers, not {given}; `cast` changes the type of other tensors")
+        channels = max(np.size(self.scale), np.size(self.zero_point))
+        if channels > 1:
+            check_axis(given, self.axis)
+            if given.shape and given.shape[self.axis] not in (channels, None):
+                raise Mismatch(
+                    f"has numbers for {channels} channels, but axis {self.axis} of {given} has "
+                    f"{given.shape[self.axis]}; set `axis` to the channels' axis"
+                )
+        return Contract(TensorType("float32", given.shape), NUMPY_BYTES + 16 * channels)
+
+    def run(self, tensor: Array) -> Array:
+        self.contract(type_of(tensor))
+        result = tensor.astype(np.float32, order="C")
+        result -= self._by_channel(self.zero_point, tensor.ndim)
+        result *= self._by_channel(self.scale, tensor.ndim)
+        return result
+
+    def _by_channel(self, numbers: float | tuple[float, ...], rank: int) -> Array:
+        values = np.array(numbers, np.float32)
+        return values.reshape(() if values.size == 1 else (-1, *[1] * (rank - 1 - self.axis % rank)))
