@@ -169,7 +169,8 @@ def _collapse(faults: Iterable[_Fault], level: int) -> list[_Fault]:
     for place, members in unions.items():
         tries = [_collapse(each, level + 1) for each in members.values()]
         if near := [each for each in tries if each[0].path != place or not each[0].expected]:
-            collapsed += min(near, key=len)
+            nearest = min(near, key=len)
+            collapsed += nearest
         else:
             expected = dict.fromkeys(kind for each in tries for kind in each[0].expected)
             hint = next((each[0].hint for each in tries if each[0].hint), "")

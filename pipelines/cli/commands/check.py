@@ -1,0 +1,17 @@
+"""`tightrope check`."""
+
+import click
+
+from tightrope.cli.options import Setup, common_options
+from tightrope.cli.terminal import printable
+
+
+@click.command()
+@click.argument("source", metavar="PIPELINE")
+@common_options
+def command(source: str, setup: Setup) -> None:
+    """Report every fault in a pipeline, without running it."""
+    from tightrope.assembly import check
+
+    check(setup.load(source))
+    click.echo(f"{printable(source)}: ok")

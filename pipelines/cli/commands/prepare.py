@@ -1,0 +1,22 @@
+"""`tightrope prepare`."""
+
+import click
+
+from tightrope.cli.options import Setup, common_options
+from tightrope.cli.terminal import printable
+
+
+@click.command()
+@click.argument("source", metavar="PIPELINE")
+@common_options
+def command(source: str, setup: Setup) -> None:
+    """Download and prepare a pipeline's models ahead of a run.
+
+    This also looks for newer revisions of the models that come from the hub.
+    """
+    from tightrope.assembly import refresh
+
+    document = setup.load(source)
+    refresh(document)
+    with setup.open(document):
+        click.echo(f"{printable(source)}: ready")

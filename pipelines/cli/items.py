@@ -1,0 +1,197 @@
+"""From the arguments of `run` to the items that the pipeline takes."""
+
+# Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
+# ruff: noqa: PTH110, PTH112, PTH113, PTH202
+
+# ruff: noqa: PTH (a result names its input as it was typed, which pathlib would tidy)
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from tightrope.cli.listing import Entry, Listing, files_in, lines_of, path_on
+from tightrope.nodes.imaging import video
+from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
+from tightrope.schemas.spec import InputSpec
+from tightrope.schemas.units import MiB, format_size
+
+# What a folder is searched for, besides videos. A file that is named directly may have any suffix.
+_SUFFIXES = {
+    "image": (
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
+        *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
+    ),
+    "tensor": (".npy", ".pb"),
+    "text": (".txt", ".md"),
+}
+_TEXT_BYTES = 1 * MiB
+_EMPTY = "the list of inputs is empty"
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """What names an item in the results."""
+
+    input: str | Mapping[str, str]
+    frame: int | None = None
+    time: float | None = None
+
+    def __str__(self) -> str:
+        if not isinstance(self.input, str):
+            return " ".join(f"{name}={value}" for name, value in self.input.items())
+        return self.input if self.frame is None else f"{self.input} #{self.frame}"
+
+
+class Item(NamedTuple):
+    label: Label
+    value: Any  # An error stands for an item that could not be read.
+    video: int | None = None  # The same for all frames of one video.
+
+
+class Inputs:
+    """A job's items. Whatever can be listed beforehand is, so that a bad call is refused before a model loads."""
+
+    def __init__(
+        self,
+        specs: Mapping[str, InputSpec],
+        arguments: Sequence[str],
+        named: Mapping[str, str],
+        list_file: str | None,
+        every: int,
+        *,
+        bounded: bool,
+    ) -> None:
+        for name in named:
+            if name not in specs:
+                raise click.UsageError(f"the pipeline has no input {name!r}{did_you_mean(name, specs)}")
+        self._kinds = {name: spec.type for name, spec in specs.items()}
+        if not arguments and list_file is None:
+            arguments, named = self._lend_one(named)
+        self._free = _free_input(specs, named, given=bool(arguments) or list_file is not None)
+        self._named, self._every, self._bounded = named, every, bounded
+        self._fixed = {name: self._read(name, value) for name, value in named.items()}
+        self.settings = {"--every": every, "--input": dict(named)}  # What shapes the items besides their names.
+
+        self._piped: Iterable[Entry] | None = None
+        listed = self._entries(arguments)
+        if list_file is not None and list_file != "-" and (os.path.isfile(list_file) or not os.path.exists(list_file)):
+            listed = chain(listed, self._listed_in(list_file))
+        elif list_file is not None:
+            self._piped = self._listed_in(list_file)
+        self._listing = Listing(listed)
+
+        self.count: int | None = None  # Unknown for a pipe, and for videos.
+        self.longest_name = 0
+        self.set_aside = 0  # For the video decoder.
+        self._survey()
+
+    def __iter__(self) -> Iterator[Item]:
+        if self._free is None:
+            yield Item(Label(self._named), self._fixed)
+            return
+        number = -1
+        for number, (name, error) in enumerate(chain(self._listing, self._piped or ())):
+            try:
+                if error:
+                    raise InputError(error)
+                if self._is_video(self._free, name):
+                    yield from self._frames(self._free, name, number)
+                else:
+                    yield Item(Label(name), {**self._fixed, self._free: self._read(self._free, name)})
+            except TightropeError as failure:
+                yield Item(Label(name), failure)
+        if number < 0:
+            raise InputError(_EMPTY)
+
+    def _lend_one(self, named: Mapping[str, str]) -> tuple[Sequence[str], Mapping[str, str]]:
+        """With no INPUT, a sole `--input`, or one that holds many items, takes its place."""
+        for name, value in named.items() if len(named) == len(self._kinds) else ():
+            is_folder = self._kinds[name] != "text" and os.path.isdir(value)
+            if len(named) == 1 or is_folder or self._is_video(name, value):
+                return [value], {other: each for other, each in named.items() if other != name}
+        return (), named
+
+    def _survey(self) -> None:
+        if self._free is None:
+            self.count = 1
+            return
+        count = videos = 0
+        for name, _ in self._listing:
+            count += 1
+            self.longest_name = max(self.longest_name, len(name))
+            if self._is_video(self._free, name):
+                videos += 1
+                self.longest_name = max(self.longest_name, len(str(Label(name, 99_999))))
+                with suppress(TightropeError):  # It fails again in its turn, as one item.
+                    self.set_aside = max(self.set_aside, video.decoder_bytes(name))
+        if not count and not self._piped:
+            raise InputError(_EMPTY)
+        self.count = None if videos or self._piped else count
+
+    def _entries(self, arguments: Iterable[str]) -> Iterator[Entry]:
+        for argument in arguments:
+            yield from self._in_folder(argument) if os.path.isdir(argument) else [Entry(argument)]
+
+    def _listed_in(self, list_file: str) -> Iterator[Entry]:
+        is_text = self._free and self._kinds[self._free] == "text"
+        for line in lines_of(list_file):
+            try:
+                yield from [Entry(line)] if is_text else self._entries([path_on(line)])
+            except InputError as error:
+                yield Entry(path_on(line), str(error))
+
+    def _in_folder(self, folder: str) -> Iterator[Entry]:
+        assert self._free
+        name, kind = self._free, self._kinds[self._free]
+        found = files_in(folder, lambda path: path.lower().endswith(_SUFFIXES[kind]) or self._is_video(name, path))
+        if (first := next(found, None)) is None:
+            wanted = "images or videos" if kind == "image" else f"{' or '.join(_SUFFIXES[kind])} files"
+            raise InputError(f"the folder {folder} holds no {wanted}")
+        return chain([first], found)
+
+    def _is_video(self, input_name: str, path: str) -> bool:
+        return self._kinds[input_name] == "image" and video.is_video(path)
+
+    def _frames(self, input_name: str, path: str, number: int) -> Iterator[Item]:
+        if self._piped and self._bounded and video.decoder_bytes(path) > self.set_aside:
+            raise InputError(
+                f"{path} came through a pipe, after the budget was shared out with no room to decode it; "
+                "name a video as INPUT, or in a list that is a file"
+            )
+        for frame in video.frames(path, self._every):
+            yield Item(Label(path, frame.number, frame.time), {**self._fixed, input_name: frame.pixels}, number)
+
+    def _read(self, input_name: str, value: str) -> str:
+        """The pipeline reads images and tensors itself, but takes any string for a text input as the text."""
+        if self._kinds[input_name] != "text" or not os.path.isfile(value):
+            return value
+        try:
+            if os.path.getsize(value) > _TEXT_BYTES:
+                raise InputError(f"{value} is larger than {format_size(_TEXT_BYTES)}, the limit for a text file")
+            return Path(value).read_text(encoding="utf-8-sig").removesuffix("\n")
+        except UnicodeDecodeError:
+            raise InputError(f"{value} is not UTF-8 text; save it as UTF-8") from None
+        except OSError as error:
+            raise InputError(f"cannot read {value}: {error.strerror}") from error
+
+
+def _free_input(specs: Mapping[str, InputSpec], named: Mapping[str, str], *, given: bool) -> str | None:
+    """The input that INPUT feeds."""
+    free = [name for name in specs if name not in named]
+    if len(free) > 1:
+        raise click.UsageError(
+            f"the inputs {', '.join(free)} have no value; give all of them, or all but one, as --input NAME=VALUE"
+        )
+    if free and not given:
+        raise click.UsageError(f"nothing is given for the input {free[0]!r}; give INPUT or --inputs-from FILE")
+    if given and not free:
+        raise click.UsageError("--input names every input, so none is left for INPUT to feed")
+    return free[0] if free else None

@@ -1,0 +1,74 @@
+"""Feeding items to a pipeline, and pairing each with what became of it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from tightrope.cli.items import Item, Label
+from tightrope.schemas.errors import TightropeError
+
+if TYPE_CHECKING:
+    from tightrope import Pipeline
+    from tightrope.cli.results_file import ResultsFile
+
+Result = Mapping[str, Any] | TightropeError
+
+
+class Earlier(NamedTuple):
+    """In place of a result that a resumed file already holds."""
+
+    failed: bool
+
+
+class Outcome(NamedTuple):
+    label: Label
+    result: Result | Earlier
+
+
+class Writer(Protocol):
+    def write(self, label: Label, result: Result) -> None: ...
+
+
+def outcomes(pipeline: Pipeline, inputs: Iterable[Item], results: ResultsFile | None) -> Generator[Outcome, None, None]:
+    """One for each item, in order."""
+    items = iter(inputs)
+    if pipeline.stateful:
+        # Items that are already written run again, since the later ones depend on the state that they leave.
+        for label, result in _with_state(pipeline, items):
+            yield Outcome(label, (results and results.earlier(label)) or result)
+    else:
+        for item in items:
+            if not (results and (earlier := results.earlier(item.label))):
+                items = chain([item], items)
+                del item  # It may be a whole video frame.
+                yield from _mapped(pipeline, items)
+                break
+            yield Outcome(item.label, earlier)
+    if results:
+        results.require_no_more()
+
+
+def _with_state(pipeline: Pipeline, items: Iterator[Item]) -> Iterator[Outcome]:
+    with pipeline.stream() as shared:
+        for video, group in groupby(items, key=lambda item: item.video):
+            if video is None:
+                yield from _mapped(shared, group)
+            else:
+                with pipeline.stream() as own:
+                    yield from _mapped(own, group)
+
+
+def _mapped(runner: Any, items: Iterator[Item]) -> Iterator[Outcome]:
+    labels: deque[Label] = deque()  # Only as many as `map` reads ahead.
+
+    def values() -> Iterator[Any]:
+        for item in items:
+            labels.append(item.label)
+            yield item.value
+
+    for result in runner.map(values(), errors="return"):
+        yield Outcome(labels.popleft(), result)
+        del result

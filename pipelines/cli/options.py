@@ -1,0 +1,135 @@
+"""The options that every command on a pipeline takes, and opening a pipeline by them."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from tightrope.schemas.errors import PipelineError, did_you_mean
+from tightrope.schemas.units import MiB, parse_size
+
+if TYPE_CHECKING:
+    from tightrope import Pipeline
+    from tightrope.schemas.document import Document
+
+# For reading names and writing results. Every command sets it aside, so that a budget that `plan` names suits `run`.
+_BUFFER_BYTES = 1 * MiB
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    memory: Mapping[str, int]
+    device: str | None
+    precision: Any
+    threads: int | None
+    overrides: Mapping[str, Any]
+
+    def load(self, source: str) -> Document:
+        from tightrope.loading import load
+
+        return load(source, self.overrides)
+
+    def budget(self, document: Document) -> dict[str, int]:
+        """By place. An option replaces the file's figure for its own place only."""
+        return {**document.spec.memory, **self.memory}
+
+    @contextmanager
+    def open(self, document: Document, set_aside: int = 0) -> Iterator[Pipeline]:
+        from tightrope import Pipeline, Runtime
+
+        memory = self.budget(document) or None
+        with (
+            Runtime(memory=memory, whole_process=True, set_aside=_BUFFER_BYTES + set_aside) as runtime,
+            Pipeline(
+                document, runtime=runtime, device=self.device, precision=self.precision, threads=self.threads
+            ) as pipeline,
+        ):
+            yield pipeline
+
+
+def split_pair(text: str, example: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
+        raise click.BadParameter(f"{text!r} needs a name and a value, as in {example}")
+    return name.strip(), value
+
+
+def _memory(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, int]:
+    sizes = {}
+    for text in given:
+        place, _equals, size = text.rpartition("=")
+        try:
+            sizes["host" if place in ("", "cpu") else place] = parse_size(size)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+    return sizes
+
+
+def _precision(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
+    if name is None:
+        return None
+    from tightrope.schemas.spec import Precision
+
+    if name not in get_args(Precision):
+        raise click.BadParameter(f"unknown precision {name!r}{did_you_mean(name, get_args(Precision))}")
+    return name
+
+
+def _overrides(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for text in given:
+        from tightrope.loading.yaml_file import parse_value
+
+        key, value = split_pair(text, "nodes.best.k=3")
+        overrides.pop(key, None)  # They apply in order, so a repeated key moves to the end.
+        try:
+            overrides[key] = parse_value(value)
+        except PipelineError as error:
+            raise click.BadParameter(f"{key}: {error}") from None
+    return overrides
+
+
+def _verbose(_: click.Context, __: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        logging.getLogger("tightrope").setLevel(logging.DEBUG)
+
+
+verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, expose_value=False, callback=_verbose, help="Log more, on standard error."
+)
+
+
+def common_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options, and pass them to the command as one `setup`."""
+
+    @click.option(
+        "--memory",
+        metavar="[PLACE=]SIZE",
+        multiple=True,
+        callback=_memory,
+        help="The most that the whole process may hold, such as 192MiB. Repeat it for a device: cuda:0=1GiB.",
+    )
+    @click.option("--device", metavar="NAME", help="Where models run, such as auto, cpu or cuda:0.")
+    @click.option("--precision", metavar="NAME", callback=_precision, help="Such as original, fp16 or fastest.")
+    @click.option("--threads", metavar="N", type=click.IntRange(min=1), help="Compute threads.")
+    @click.option(
+        "--set",
+        "overrides",
+        metavar="PATH=VALUE",
+        multiple=True,
+        callback=_overrides,
+        help="Change a value in the pipeline, such as nodes.best.k=3. May be repeated.",
+    )
+    @verbose_option
+    @functools.wraps(command)
+    def with_setup(**given: Any) -> None:
+        setup = Setup(*(given.pop(name) for name in ("memory", "device", "precision", "threads", "overrides")))
+        command(setup=setup, **given)
+
+    return with_setup

@@ -1,0 +1,65 @@
+"""Messages and progress, on standard error."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+
+import click
+
+# What a terminal would act on or cannot encode: controls, line and direction changes, undecodable bytes.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing in it that a terminal would take as a command."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def log_to_stderr() -> None:
+    logger = logging.getLogger("tightrope")
+    logger.handlers = [_Messages()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress(total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar, and the function that advances it. Click's own costs no memory, so a budget works with or without it."""
+    hidden = not _is_terminal()
+    with click.progressbar(repeat(0), total, show_pos=True, file=sys.stderr, hidden=hidden, width=24) as bar:
+        try:
+            yield bar.update
+        finally:
+            erase_progress()
+            if not hidden:
+                bar.hidden = True  # Leave no empty line behind.
+                click.echo("\x1b[?25h", nl=False, err=True)  # The bar hides the cursor.
+
+
+def erase_progress() -> None:
+    """Clear the bar's line for other text. The next step draws it again."""
+    if _is_terminal():
+        click.echo("\r\x1b[K", nl=False, err=True)
+
+
+def _is_terminal() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        if label and _is_terminal() and not os.environ.get("NO_COLOR"):
+            label = click.style(label, fg="red" if record.levelno >= logging.ERROR else "yellow", bold=True)
+        erase_progress()
+        click.echo(label + printable_lines(self.format(record)), err=True)
