@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,17 +14,13 @@ from tightrope.runtime.models.builders.checkpoint import Checkpoint, Config, rea
 from tightrope.runtime.models.builders.families import choose_builder, write_onnx
 from tightrope.runtime.models.builders.labels import read_labels
 from tightrope.runtime.models.builders.settings import Unsupported
+from tightrope.runtime.models.onnx.skeleton import Skeleton
 from tightrope.runtime.models.repository import Repository, open_reference
 from tightrope.schemas.errors import PipelineError
+from tightrope.schemas.facts import ModelFile
 
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 _SAFETENSORS = "model.safetensors"
-
-# How protobuf encodes an entry of TensorProto.external_data (field 13) whose key is "location", up to the value's
-# length. Searching for it finds the weight files of every tensor, however nested, without parsing any weights.
-_LOCATION = re.compile(rb"\n\x08location\x12(?:(?<=\x6a.{12})|(?<=\x6a[\x80-\xff].{12}))([\x80-\xff]?.)", re.DOTALL)
-_SEARCH_BYTES = 1 << 20
-_OVERLAP_BYTES = 1 << 15  # More than the longest entry that the pattern matches.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,28 +108,15 @@ def _other_onnx(repository: Repository) -> str:
 
 def _gather_onnx(repository: Repository, file: str, folder: Path) -> Path:
     path = repository.get(file).resolve()
-    locations = _external_locations(path)
-    if not locations:
+    weight_files = Skeleton(ModelFile(file, path, folder)).weight_files()
+    if not weight_files:
         return path
     # The hub's cache keeps files under their hashes, behind links that engines refuse to follow for weights.
-    for location in sorted(locations):
-        weights = repository.get(_beside(file, location))
-        (folder / location).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(weights, folder / location)
+    for target in map(Path, weight_files):
+        weights = repository.get(_beside(file, target.relative_to(folder).as_posix()))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(weights, target)
     return shutil.copyfile(path, folder / posixpath.basename(file))
-
-
-def _external_locations(path: Path) -> set[str]:
-    locations = set()
-    with path.open("rb") as file:
-        for start in range(0, path.stat().st_size, _SEARCH_BYTES):
-            file.seek(start)
-            chunk = file.read(_SEARCH_BYTES + _OVERLAP_BYTES)
-            for match in _LOCATION.finditer(chunk):
-                length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
-                if match.end() + length <= len(chunk):
-                    locations.add(chunk[match.end() : match.end() + length].decode(errors="replace"))
-    return locations
 
 
 def _beside(file: str, name: str) -> str:

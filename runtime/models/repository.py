@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from tightrope.schemas.errors import PipelineError, did_you_mean
 
 _REFERENCE = re.compile(
-    r"hf://(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
+    r"hf://(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
 _LISTING_TIMEOUT_S = 10
+_CHUNK_BYTES = 1 << 20
 
 
 def open_reference(reference: str) -> tuple[Repository, str]:
@@ -22,6 +23,9 @@ def open_reference(reference: str) -> tuple[Repository, str]:
         raise PipelineError("a hub reference is written hf://owner/repository[@revision][/file]")
     # huggingface_hub reads these on import. Xet holds large parts of a file in memory; plain HTTP streams it.
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_XET="1")
+    from huggingface_hub import constants
+
+    constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES  # Several copies of a chunk are alive at once.
     return Repository(match["name"], unquote(match["revision"] or "main")), match["file"] or ""
 
 
@@ -29,19 +33,21 @@ class Repository:
     """`revision` becomes a commit with the first file, so that all files come from the same one."""
 
     def __init__(self, name: str, revision: str) -> None:
-        from huggingface_hub import errors, model_info
+        from huggingface_hub import constants, errors, get_session, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         self.name = name
         self.revision = revision
         self.listing: frozenset[str] | None = None
         self._unreachable = ""
         self._refusal = ""
+        # The request that model_info makes; importing that function costs 17 MiB.
+        url = f"{constants.ENDPOINT}/api/models/{name}/revision/{quote(revision, safe='')}"
         try:
-            siblings = model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S).siblings
-            self.listing = frozenset(each.rfilename for each in siblings) if siblings else None
-        except errors.HFValidationError as error:
-            raise self._explain(error) from error
-        except errors.HfHubHTTPError:
+            response = get_session().get(url, headers=build_hf_headers(), timeout=_LISTING_TIMEOUT_S)
+            hf_raise_for_status(response)
+            self.listing = frozenset(each["rfilename"] for each in response.json()["siblings"]) or None
+        except (errors.HfHubHTTPError, ValueError, KeyError, TypeError):
             pass  # Some mirrors serve files but no listings, and a download tells what else is wrong.
         except errors.OfflineModeIsEnabled:
             self._unreachable = "HF_HUB_OFFLINE is set"

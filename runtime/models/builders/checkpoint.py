@@ -62,7 +62,7 @@ class Checkpoint:
             raise PipelineError(f"{stored.path} is damaged: {name!r} has {stored.size_bytes} bytes for {count} values")
         values = np.fromfile(stored.path, dtype, count, offset=stored.offset).reshape(stored.shape)
         if stored.dtype == "BF16":
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
 
 
