@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -81,7 +81,14 @@ class ResultsFile:
             )
 
     def write(self, label: Label, result: Result) -> None:
-        JsonLines(self._file).write(label, result)
+        try:
+            JsonLines(self._file).write(label, result)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            with suppress(OSError):  # Closing tries the same write again.
+                self._file.close()
+            raise TightropeError(f"cannot write {self._path}: {error.strerror}; --resume goes on from there") from error
 
     def _next_line(self, length: int) -> bytes | None:
         """At least the first `length` bytes of it. A last line that has no end was torn, and is cut off."""

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from tightrope.loading import limits
 from tightrope.loading.files import builtin_named
 from tightrope.schemas.errors import KeyPath, did_you_mean
+from tightrope.schemas.facts import HOST
 from tightrope.schemas.spec import (
-    HOST,
     DeviceSpec,
     InputSpec,
     ModelSpec,

@@ -211,3 +211,10 @@ def test_two_runs_cannot_write_one_file(tightrope):
     second = tightrope("run", "loud.yaml", "two", "--output", "r.jsonl", "--overwrite")
     assert (second.status, outs(written())) == (2, ["ONE"])
     assert "another run is writing" in second.err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named(tightrope):
+    done = tightrope("run", "paced.yaml", "a", "--output", "/dev/full")
+    assert done.status == 2
+    assert "cannot write /dev/full: No space left" in done.err
