@@ -26,7 +26,7 @@ from tightrope.schemas.types import TensorType
 from tightrope.schemas.units import KiB
 from tightrope.schemas.values import Array
 
-_PIECE_BYTES = 32 * KiB
+_PIECE_BYTES = 16 * KiB
 _MOST_AXES = 64
 _MOST_FIELDS = 4096
 _LONGEST_VARINT = 10

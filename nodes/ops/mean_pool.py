@@ -34,7 +34,7 @@ class MeanPool(Op):
         if not expect_tensor(mask or UNKNOWN, "mask").agrees_with(tokens):
             raise Mismatch(f"needs a mask with one number for each token of {states}, not {mask}", "mask")
         output = TensorType(float_name(states.dtype), (shape[0], shape[2]))
-        return Contract(output, NUMPY_BYTES + 16 * element_count(output) + element_count(tokens))
+        return Contract(output, NUMPY_BYTES + 24 * element_count(output) + element_count(tokens))
 
     def run(self, hidden: Array, mask: Array | Record | None = None) -> Array:
         self.contract(type_of(hidden), type_of(mask))

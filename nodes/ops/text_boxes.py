@@ -14,7 +14,7 @@ from tightrope.schemas.values import Array, Frame, Record, type_of
 
 _LINE = RecordType({"quad": ListType(POINT, 4), "box": BOX, "score": NumberType()})
 _WANTED = "a probability map [1, 1, height, width]"
-_FEWEST_SCORED = 1000
+_SPARE_REGIONS = 1000  # Scored beyond `max`. Only noise has more, and its smallest are left out.
 _SCRATCH_PER_PIXEL = 24
 _SCRATCH_PER_REGION = 1024
 _CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
@@ -56,12 +56,11 @@ class TextBoxes(Op):
         chances = np.asarray(probabilities.reshape(probabilities.shape[-2:]), np.float32)
         if np.isnan(chances.max(initial=0)):
             raise InputError("the probability map holds NaN; check the model's input")
-        rectangles = _rectangles(chances > self.threshold) if chances.size else np.empty((0, 5))
-        rectangles = rectangles[rectangles[:, 2:4].min(axis=1) >= self.min_side]
-        # Scoring is the costly part, and only noise has thousands of regions.
-        rectangles = rectangles[best_first(rectangles[:, 2:4].prod(axis=1), self._most_scored)]
-        if not len(rectangles):
+        is_text = chances > self.threshold
+        if not is_text.any():
             return []
+        rectangles = _rectangles(is_text, self._most_scored)
+        rectangles = rectangles[rectangles[:, 2:4].min(axis=1) >= self.min_side]
         scores = np.array([_mean_inside(chances, quad) for quad in _quads(rectangles, grow=0)])
 
         height, width = chances.shape
@@ -78,19 +77,38 @@ class TextBoxes(Op):
 
     @property
     def _most_scored(self) -> int:
-        return self.max + _FEWEST_SCORED
+        return self.max + _SPARE_REGIONS
 
 
-def _rectangles(is_text: Array) -> Array:
-    """The smallest rectangle around each region: centre x and y, width, height, and angle in degrees."""
+def _rectangles(is_text: Array, most: int) -> Array:
+    """The smallest rectangles around the `most` largest regions: centre x and y, width, height, angle in degrees."""
     import cv2
 
-    # Growing by a pixel right and down joins near regions, and makes an outline's indexes measure from pixel corners.
-    grown = cv2.dilate(is_text.view(np.uint8), np.ones((2, 2), np.uint8))
-    outlines, _ = cv2.findContours(grown, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-    # A hole's outline runs the other way round.
-    fitted = (cv2.minAreaRect(each) for each in outlines if cv2.contourArea(each, oriented=True) < 0)
-    return np.fromiter(((*centre, *size, angle) for centre, size, angle in fitted), np.dtype((np.float64, 5)))
+    points, counts = _corner_pixels(is_text)
+    ends = np.cumsum(counts)
+    starts = ends - counts
+    extents = np.maximum.reduceat(points, starts) - np.minimum.reduceat(points, starts)
+    largest = best_first(extents.prod(axis=1, dtype=np.float32), most)
+    fitted = (cv2.minAreaRect(points[starts[region] : ends[region]]) for region in largest)
+    return np.array([(*centre, *size, angle) for centre, size, angle in fitted])
+
+
+def _corner_pixels(is_text: Array) -> tuple[Array, Array]:
+    """The [x, y] of each pixel that may be a corner of its region, region by region, and how many each region has.
+
+    `cv2.findContours` would be shorter, but on a striped or speckled map it takes up to 160 bytes a pixel.
+    """
+    import cv2
+
+    # Growing by a pixel right and down joins near regions, and makes indexes measure from pixels' corners.
+    grown: Array = cv2.dilate(is_text.view(np.uint8), np.ones((2, 2), np.uint8))
+    corners = grown.copy()
+    corners[:, 1:-1] &= ~(grown[:, :-2] & grown[:, 2:])
+    corners[1:-1] &= ~(grown[:-2] & grown[2:])
+    places = np.flatnonzero(corners.view(bool)).astype(np.int32)
+    regions = cv2.connectedComponents(grown)[1].ravel()[places]
+    places = places[np.argsort(regions, kind="stable")]
+    return np.stack(np.divmod(places, grown.shape[1])[::-1], axis=1), np.bincount(regions)[1:]
 
 
 def _quads(rectangles: Array, grow: float) -> Array:

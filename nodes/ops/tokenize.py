@@ -18,7 +18,7 @@ _CHARACTERS_PER_TOKEN = 32  # Several times what any language needs.
 _FEWEST_CHARACTERS = 8192
 _LONGEST_WORD = 128
 _BYTES_PER_CALL = 512 * KiB
-_BYTES_PER_CHARACTER = 256
+_BYTES_PER_CHARACTER = 512  # Measured: 170 for emoji, and 410 for a ligature that normalises to 18 letters.
 _BYTES_PER_TOKEN = 128
 
 
@@ -85,9 +85,10 @@ class Tokenize(Op):
         if is_cut and (space := start.rfind(" ", -_LONGEST_WORD)) > 0:
             start = start[:space]  # Half a word has other tokens than the whole.
         try:
-            encoding = self._encode(start)
+            start.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start + 1}") from error
+        encoding = self._encode(start)
         if is_cut and (found := sum(encoding.attention_mask)) < self.max_length:
             raise InputError(
                 f"the text's first {len(start)} characters hold only {found} tokens, and no more are read; "
