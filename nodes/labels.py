@@ -108,6 +108,6 @@ def _names_in_json(text: str, path: Path) -> list[str]:
         table = [by_index.get(index, str(index)) for index in range(max(by_index, default=-1) + 1)]
     if not isinstance(table, list) or not all(type(name) in (str, int, float) for name in table):
         raise ValueError(
-            f'{path} is not a list of names; write ["cat", "dog"] or {{"0": "cat", "1": "dog"}}, alone or under id2label'
+            f'{path} is not a list of names; write ["cat", "dog"] or {{"0": "cat", "1": "dog"}}, alone or as id2label'
         )
     return [str(name) for name in table]
