@@ -12,6 +12,7 @@ import math
 import re
 import struct
 from dataclasses import replace
+from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -44,8 +45,8 @@ _FORMATS = {
     "GIF": _Format(rb"GIF8[79]a", "Gif", 1, fixed_bytes=_MIB),
     "BMP": _Format(rb"BM....\0\0\0\0|BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "Bmp", fixed_bytes=_MIB),
     "PPM": _Format(rb"P[1-6]\s", "Ppm", fixed_bytes=_MIB),
-    "AVIF": _Format(rb"....ftyp(avi[fs]|m[is]f1.{4}(.{4}){0,6}avi[fs])", "Avif", 14, 2, 8 * _MIB),
-    "HEIF": _Format(rb"....ftyp(he[iv][cxms]|m[is]f1)", "", 14, 2, 12 * _MIB),
+    "AVIF": _Format(rb"....ftyp(avi[fs]|m[is]f1.{4}(.{4}){0,6}avi[fs])", "Avif", 4, 2, 6 * _MIB),
+    "HEIF": _Format(rb"....ftyp(he[iv][cxms]|m[is]f1)", "", 0, 2, 10 * _MIB),
 }
 _NAMES = "JPEG, PNG, WebP, TIFF, GIF, BMP, PNM, AVIF and HEIC"
 
@@ -53,15 +54,16 @@ _NAMES = "JPEG, PNG, WebP, TIFF, GIF, BMP, PNM, AVIF and HEIC"
 def describe_file(file: BinaryIO) -> tuple[PhotoType, int]:
     """A file's type and EXIF orientation."""
     name = _identify(file)
-    held = _FORMATS[name].file_copies * _length(file)
     if name == "HEIF":
-        heif = _open_heif(file)  # libheif turns the picture upright itself.
-        return PhotoType(heif.size[1], heif.size[0], name, heif.mode, extra_bytes=held), 1
-    if name == "WEBP":
+        header, orientation = _describe_heif(file), 1  # libheif turns the picture upright itself.
+    elif name == "WEBP":
         header, orientation = _describe_webp(file)
-        return replace(header, extra_bytes=held), orientation
-    header, orientation = _describe(_open(file, name), name)
-    return replace(header, extra_bytes=header.extra_bytes + held), orientation
+    elif name == "GIF":
+        header, orientation = _describe_gif(file), 1
+    else:
+        header, orientation = _describe(_open(file, name, header_only=True), name)
+    held = header.extra_bytes + _FORMATS[name].file_copies * _length(file)
+    return replace(header, extra_bytes=held), orientation
 
 
 def describe_picture(picture: Picture) -> tuple[PhotoType, int]:
@@ -71,8 +73,8 @@ def describe_picture(picture: Picture) -> tuple[PhotoType, int]:
     if not isinstance(picture, ImageFile) or picture.fp is None:
         return _describe(picture, "PIXELS")
     name = "JPEG" if picture.format == "MPO" else picture.format or ""
-    # A format that we do not know is priced as the dearest that we do.
-    header, orientation = _describe(picture, name if name in _FORMATS else "AVIF")
+    # A format that we do not know is priced as WebP, the dearest of the common ones.
+    header, orientation = _describe(picture, name if name in _FORMATS and name != "HEIF" else "WEBP")
     pending = decoder_bytes(header, picture.height, picture.width)
     return PhotoType(header.height, header.width, "PIXELS", header.mode, extra_bytes=pending), orientation
 
@@ -140,11 +142,18 @@ def _length(file: Any) -> int:
     return length
 
 
-def _open(file: BinaryIO, name: str) -> ImageFile:
+def _open(file: BinaryIO, name: str, *, header_only: bool = False) -> ImageFile:
     plugin = _FORMATS[name].plugin
+    kind = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
     file.seek(0)
-    picture: ImageFile = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")(file)
+    picture: ImageFile = (_without_canvas(kind) if header_only and name == "PNG" else kind)(file)
     return picture
+
+
+@cache
+def _without_canvas(kind: type) -> type:
+    """Opening an animated PNG seeks to its first frame, which may fill a canvas of its full size."""
+    return type(kind.__name__, (kind,), {"_seek": lambda *_: None})
 
 
 def _open_heif(file: BinaryIO) -> Any:
@@ -201,6 +210,12 @@ def _buffer_bytes(picture: Any) -> int:
     codec = picture.tile[0].codec_name if picture.tile else ""
     if picture.format == "PNG":
         return 4 * pixels if picture.is_animated else 0
+    if picture.format == "AVIF":
+        # The flags of each distinct AV1 stream, colour and alpha: deep, grey, and halved across and down.
+        picture.fp.seek(0)
+        streams = {found[0] for found in re.findall(rb"av1C..(.)", picture.fp.read(1 << 16), re.DOTALL)} or {0x40}
+        samples = {0x00: 3, 0x08: 2, 0x0C: 1.5}
+        return sum(_plane_bytes(pixels, samples.get(flags & 0x1C, 1), bool(flags & 0x40)) for flags in streams)
     if picture.format == "TIFF":
         tags, tag = picture.tag_v2, ExifTags.Base
         turned = 4 * pixels if tags.get(tag.Orientation, 1) != 1 else 0
@@ -213,6 +228,34 @@ def _buffer_bytes(picture: Any) -> int:
     if codec in ("bmp_rle", "ppm", "ppm_plain"):  # Written in Python: they gather all the samples, then copy them.
         return 9 * pixels + 16 * _MIB * (codec == "ppm_plain")
     return 0
+
+
+def _plane_bytes(pixels: int, samples: float, is_deep: bool) -> int:
+    """What a video codec holds for one still: its planes, a working copy, and tables for its blocks."""
+    return math.ceil(2.6 * pixels * samples * (2 if is_deep else 1))
+
+
+def _describe_heif(file: BinaryIO) -> PhotoType:
+    heif = _open_heif(file)
+    width, height = heif.size
+    samples = {420: 1.5, 422: 2}.get(heif.info.get("chroma"), 3) + heif.has_alpha
+    planes = _plane_bytes(height * width, samples, heif.info["bit_depth"] > 8)
+    return PhotoType(
+        height, width, "HEIF", heif.mode, extra_bytes=planes + 4 * height * width * heif.premultiplied_alpha
+    )
+
+
+def _describe_gif(file: BinaryIO) -> PhotoType:
+    """Read up to the first frame's position, since Pillow's own opening may fill a canvas of the full size."""
+    file.seek(6)
+    width, height, flags = struct.unpack("<HHB2x", file.read(7))
+    file.seek(6 << (flags & 7) if flags & 0x80 else 0, io.SEEK_CUR)  # The palette.
+    while (mark := file.read(1)) not in (b",", b""):
+        if mark == b"!" and file.read(1):
+            while length := int.from_bytes(file.read(1)):
+                file.seek(length, io.SEEK_CUR)
+    left, top, columns, rows = struct.unpack("<4H", file.read(8))
+    return PhotoType(max(height, top + rows), max(width, left + columns), "GIF", "P")
 
 
 def _describe_webp(file: BinaryIO) -> tuple[PhotoType, int]:

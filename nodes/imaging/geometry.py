@@ -6,6 +6,8 @@ import numpy as np
 
 from tightrope.schemas.values import Array, Frame, Image
 
+# numpy's code for copying, which becomes resident when it is first run.
+COPY_BYTES = 1 << 19
 # OpenCV's tiles of coordinates, for each of its threads.
 WARP_BYTES = 1 << 20
 

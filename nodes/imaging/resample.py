@@ -32,6 +32,7 @@ _KERNELS = {
     "lanczos": _Kernel(Resampling.LANCZOS, "INTER_LANCZOS4", 3),
 }
 _BAND_PIXELS = 1 << 18
+_PILLOW_CHOOSES_ORDER = int(pillow.__version__.split(".")[0]) >= 13
 
 
 class Axis(NamedTuple):
@@ -61,17 +62,23 @@ class Window(NamedTuple):
 
     rows: Axis
     columns: Axis
+    height_first: bool = False  # The order of the two passes matters, since each rounds and clips.
 
     @classmethod
     def whole(cls, source: tuple[int, int], height: int, width: int) -> Window:
-        return cls(Axis(height, 0, source[0]), Axis(width, 0, source[1]))
+        # Pillow's own rule, so that the result is the one that it would give.
+        height_first = _PILLOW_CHOOSES_ORDER and source[0] - height > 2 * max(source[1] - width, 0)
+        return cls(Axis(height, 0, source[0]), Axis(width, 0, source[1]), height_first)
+
+    def part(self, left: int, top: int, right: int, bottom: int) -> Window:
+        return Window(self.rows.part(top, bottom), self.columns.part(left, right), self.height_first)
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows.length, self.columns.length
 
     def frame(self, source: Frame) -> Frame:
-        rows, columns = self
+        rows, columns = self.rows, self.columns
         return source.then(
             *self.shape, np.array([[columns.step, 0, columns.start], [0, rows.step, rows.start], [0, 0, 1]])
         )
@@ -106,7 +113,7 @@ class Resampler(Op):
             return out
         height, width = window.shape
         for top, bottom in spans(0, height, self._band_rows(window)):
-            band = _resample_band(source, window.rows.part(top, bottom), window.columns, kernel)
+            band = _resample_band(source, window.part(0, top, width, bottom), kernel)
             for first, last in spans(0, band.height, strip_rows(width)):
                 out[top + first : top + last] = to_array(band.crop((0, first, width, last)))
             del band  # Before the next is made.
@@ -122,25 +129,32 @@ class Resampler(Op):
         rows = min(math.ceil(band * window.rows.step + 2 * radius * max(window.rows.step, 1)) + 2, source[0])
         left, right = window.columns.reach(radius, source[1])
         weights = 8 * (2 * radius + 4) * max(rows, band, right - left, width)
-        strips = reading_bytes(rows, max(right - left, width)) + 10 * strip_pixels(band, width)
-        return (4 * width + 8) * (rows + band) + math.ceil(weights) + strips
+        if window.height_first:
+            between, reading = (4 * (right - left) + 8) * band, reading_bytes(right - left, rows)
+        else:
+            between, reading = (4 * width + 8) * rows, reading_bytes(rows, max(right - left, width))
+        return between + reading + math.ceil(weights) + (4 * width + 8) * band + 10 * strip_pixels(band, width)
 
     def _band_rows(self, window: Window) -> int:
         height, width = window.shape
+        between = window.columns.step if window.height_first else window.rows.step
         # Neighbouring bands read some rows twice; 64 keeps that under a tenth.
-        return max(64, int(_BAND_PIXELS / width / max(window.rows.step, 1))) if self.is_smooth else height
+        return max(64, int(_BAND_PIXELS / width / max(between, 1))) if self.is_smooth else height
 
 
-def _resample_band(source: Raster, rows: Axis, columns: Axis, kernel: _Kernel) -> Picture:
-    """Pillow's two passes, with the first, along the rows, done a strip at a time."""
-    height, width = source.shape
-    top, bottom = rows.reach(kernel.radius, height)
-    left, right = columns.reach(kernel.radius, width)
-    narrowed = pillow.new("RGB", (columns.length, bottom - top), None)
-    for first, last in spans(top, bottom, strip_rows(max(right - left, columns.length))):
-        box = (columns.start - left, 0, columns.stop - left, last - first)
-        strip = source.read(left, first, right, last).resize((columns.length, last - first), kernel.pillow, box)
-        narrowed.paste(strip, (0, first - top))
-    return narrowed.resize(
-        (columns.length, rows.length), kernel.pillow, (0, rows.start - top, columns.length, rows.stop - top)
-    )
+def _resample_band(source: Raster, window: Window, kernel: _Kernel) -> Picture:
+    """Pillow's two passes, with the first done a strip at a time."""
+    (rows, columns, height_first), (height, width) = window, window.shape
+    top, bottom = rows.reach(kernel.radius, source.shape[0])
+    left, right = columns.reach(kernel.radius, source.shape[1])
+    x1, y1, x2, y2 = columns.start - left, rows.start - top, columns.stop - left, rows.stop - top
+    between = pillow.new("RGB", (right - left, height) if height_first else (width, bottom - top), None)
+    if height_first:
+        for first, last in spans(left, right, strip_rows(bottom - top)):
+            strip, count = source.read(first, top, last, bottom), last - first
+            between.paste(strip.resize((count, height), kernel.pillow, (0, y1, count, y2)), (first - left, 0))
+        return between.resize((width, height), kernel.pillow, (x1, 0, x2, height))
+    for first, last in spans(top, bottom, strip_rows(max(right - left, width))):
+        strip, count = source.read(left, first, right, last), last - first
+        between.paste(strip.resize((width, count), kernel.pillow, (x1, 0, x2, count)), (0, first - top))
+    return between.resize((width, height), kernel.pillow, (0, y1, width, y2))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Self
 
 from tightrope.nodes.base import Context, Contract, Mismatch, Op, expect
-from tightrope.nodes.imaging.geometry import cut
+from tightrope.nodes.imaging.geometry import COPY_BYTES, cut
 from tightrope.nodes.imaging.parameters import Size, resolve, sides
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import ImageType, Type
@@ -28,7 +28,7 @@ class CenterCrop(Op):
                 self.box(given.height, given.width)
             except InputError as error:
                 raise Mismatch(str(error)) from None
-        return Contract(ImageType(*sides(self.size)))
+        return Contract(ImageType(*sides(self.size)), COPY_BYTES)
 
     def run(self, image: Image) -> Image:
         return cut(image, *self.box(*image.pixels.shape[:2]))

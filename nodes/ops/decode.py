@@ -57,23 +57,22 @@ class Decode(Op):
         if shape == (photo.height, photo.width):
             return Contract(ImageType(*shape), decoding + reading_bytes(*shape))
         source = math.ceil(photo.height / reduction), math.ceil(photo.width / reduction)
-        return Contract(ImageType(*shape), decoding + _SHRINK.resampling_bytes(source, Window.whole(source, *shape)))
+        window = Window(Axis(shape[0], 0, source[0]), Axis(shape[1], 0, source[1]))
+        return Contract(ImageType(*shape), decoding + _SHRINK.resampling_bytes(source, window))
 
     def run(self, image: Photo | Image) -> Image:
         frame = _frame_of(image)
         shape = self.shape(frame.height, frame.width)
-        whole = Window.whole((frame.height, frame.width), *shape)
         if shape == (frame.height, frame.width):
             return image if isinstance(image, Image) else Image(self.load(image).pixels(), frame)
-        if isinstance(image, Image):
-            return Image(_SHRINK.resample(self.load(image), whole), whole.frame(frame))
-        reduction = _reduction(image.type, shape)
-        source = self.load(image, reduction)
+        reduction = _reduction(_as_photo(image.type), shape)
+        orientation = image.orientation if isinstance(image, Photo) else 1
         window = Window(
-            _covered(shape[0], frame.height / reduction, image.orientation in REVERSED_Y),
-            _covered(shape[1], frame.width / reduction, image.orientation in REVERSED_X),
+            _covered(shape[0], frame.height / reduction, orientation in REVERSED_Y),
+            _covered(shape[1], frame.width / reduction, orientation in REVERSED_X),
         )
-        return Image(_SHRINK.resample(source, window), whole.frame(frame))
+        pixels = _SHRINK.resample(self.load(image, reduction), window)
+        return Image(pixels, Window.whole((frame.height, frame.width), *shape).frame(frame))
 
     def fuse(self, following: Op) -> Op | None:
         if type(self) is Decode and isinstance(following, Resize) and following.antialias:

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import FiniteFloat, model_validator
 
 from tightrope.nodes.base import Contract, Op, expect
+from tightrope.nodes.imaging.geometry import COPY_BYTES
 from tightrope.nodes.imaging.parameters import one_of
 from tightrope.nodes.imaging.strips import spans, strip_pixels, strip_rows
 from tightrope.schemas.dtypes import DTYPES
@@ -48,9 +49,8 @@ class Normalize(Op):
         height, width = given.height, given.width
         output = TensorType(self.dtype, (1, 3, height, width) if self.layout == "nchw" else (1, height, width, 3))
         # numpy widens a strip's pixels to indexes, and buffers the result where it is not contiguous.
-        return Contract(
-            output, (8 + DTYPES[self.dtype].nbytes) * strip_pixels(height, width) if height and width else 0
-        )
+        strip = strip_pixels(height, width) if height and width else 0
+        return Contract(output, (8 + DTYPES[self.dtype].nbytes) * strip + COPY_BYTES)
 
     def run(self, image: Image) -> Array:
         height, width, _ = image.pixels.shape

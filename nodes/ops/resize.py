@@ -119,5 +119,4 @@ class _ResizeMiddle(Resize):
 
     def window(self, height: int, width: int) -> Window:
         whole = super().window(height, width)
-        left, top, right, bottom = self.crop.box(*whole.shape)
-        return Window(whole.rows.part(top, bottom), whole.columns.part(left, right))
+        return whole.part(*self.crop.box(*whole.shape))

@@ -1,0 +1,51 @@
+"""The `letterbox` op."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+import numpy as np
+
+from tightrope.nodes.base import Context, Contract, expect
+from tightrope.nodes.imaging.geometry import shift
+from tightrope.nodes.imaging.parameters import Colour, Size, resolve, rgb, sides
+from tightrope.nodes.imaging.raster import Raster
+from tightrope.nodes.imaging.resample import Resampler, Window
+from tightrope.schemas.types import ImageType, Type
+from tightrope.schemas.values import Image
+
+
+class Letterbox(Resampler):
+    """Scale an image to fit inside `size`, keeping its shape, and fill the rest."""
+
+    size: Size
+    """A side, `[height, width]`, or `{like: MODEL}` for the size that a model takes."""
+    fill: Colour = 114
+    """The colour around the picture."""
+    anchor: Literal["center", "top_left"] = "center"
+    """Where the picture lies."""
+
+    def bind(self, context: Context) -> Self:
+        return self.model_copy(update={"size": resolve(self.size, context)})
+
+    def contract(self, image: Type) -> Contract:
+        given, output = expect(image, ImageType), ImageType(*sides(self.size))
+        if not given.height or not given.width:
+            return Contract(output)
+        source = given.height, given.width
+        return Contract(output, self.resampling_bytes(source, self._window(*source)))
+
+    def run(self, image: Image) -> Image:
+        source, (height, width) = Raster(image.pixels), sides(self.size)
+        window = self._window(*source.shape)
+        rows, columns = window.shape
+        top, left = ((height - rows) // 2, (width - columns) // 2) if self.anchor == "center" else (0, 0)
+        pixels = np.empty((height, width, 3), np.uint8)
+        pixels[:] = np.full((width, 3), rgb(self.fill), np.uint8)  # Whole rows copy far faster than single pixels.
+        self.resample(source, window, pixels[top : top + rows, left : left + columns])
+        return Image(pixels, window.frame(image.frame).then(height, width, shift(-left, -top)))
+
+    def _window(self, height: int, width: int) -> Window:
+        most_rows, most_columns = sides(self.size)
+        scale = min(most_rows / height, most_columns / width)
+        return Window.whole((height, width), max(round(height * scale), 1), max(round(width * scale), 1))
