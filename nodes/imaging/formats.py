@@ -11,6 +11,7 @@ import io
 import math
 import re
 import struct
+import threading
 from dataclasses import replace
 from functools import cache
 from typing import Any, BinaryIO, NamedTuple
@@ -18,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import ExifTags
 from PIL.Image import Image as Picture
-from PIL.Image import frombytes
+from PIL.Image import frombytes, new
 from PIL.ImageFile import ImageFile
 
 from tightrope.nodes.imaging.photo import Unusable
@@ -26,6 +27,8 @@ from tightrope.schemas.types import PhotoType
 from tightrope.schemas.values import Array
 
 _MIB = 1 << 20
+# A caller's PIL image reads its file on first use, which is not safe from two threads at once.
+_CALLERS_FILE = threading.Lock()
 
 
 class _Format(NamedTuple):
@@ -68,10 +71,24 @@ def describe_file(file: BinaryIO) -> tuple[PhotoType, int]:
 
 def describe_picture(picture: Picture) -> tuple[PhotoType, int]:
     """The type and EXIF orientation of a caller's PIL image, which may not have been loaded yet."""
+    with _CALLERS_FILE:
+        return _describe_unloaded(picture) if getattr(picture, "fp", None) else _describe_loaded(picture)
+
+
+def load_picture(picture: Picture) -> None:
+    with _CALLERS_FILE:
+        picture.load()
+
+
+def _describe_loaded(picture: Picture) -> tuple[PhotoType, int]:
+    if getattr(picture, "tile", None):
+        raise Unusable("was closed before its pixels were read; pass its path, or call its load() first")
+    return _describe(picture, "PIXELS")
+
+
+def _describe_unloaded(picture: Picture) -> tuple[PhotoType, int]:
     if picture.format == "EPS" and getattr(picture, "tile", None):
         raise Unusable("is an EPS file, which would run Ghostscript; call its load() first if you trust it")
-    if not isinstance(picture, ImageFile) or picture.fp is None:
-        return _describe(picture, "PIXELS")
     name = "JPEG" if picture.format == "MPO" else picture.format or ""
     # A format that we do not know is priced as WebP, the dearest of the common ones.
     header, orientation = _describe(picture, name if name in _FORMATS and name != "HEIF" else "WEBP")
@@ -102,6 +119,9 @@ def load(file: BinaryIO, photo: PhotoType, reduction: int = 1) -> Picture | Arra
     _require_unchanged(picture.size, photo)
     if reduction > 1:
         picture.draft(None, (picture.width // reduction, picture.height // reduction))
+    if photo.format == "TIFF":  # Left to allocate its own picture, it would apply the process-wide pixel limit.
+        tags = vars(picture)["tag_v2"]
+        picture.im = new(picture.mode, (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]), None).im
     read = getattr(type(picture), "load_read", lambda self, count: self.fp.read(count))
 
     def read_or_fail(count: int) -> bytes:
@@ -187,7 +207,7 @@ def _orientation(picture: Picture) -> int:
         value = Picture.getexif(picture).get(ExifTags.Base.Orientation)  # A PNG's own method decodes the picture.
     except (SyntaxError, ValueError, OSError, struct.error):
         return 1  # Viewers show a photo with damaged metadata as it is stored.
-    return int(value) if value in range(1, 9) else 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
 def _with_scans(header: PhotoType, jpeg: Any) -> PhotoType:

@@ -6,11 +6,13 @@ import math
 from typing import Literal, NamedTuple
 
 import numpy as np
+import PIL
 from PIL import Image as pillow
 from PIL.Image import Image as Picture
 from PIL.Image import Resampling
 
 from tightrope.nodes.base import Op
+from tightrope.nodes.imaging.geometry import WARP_BYTES
 from tightrope.nodes.imaging.raster import Raster, reading_bytes, to_array
 from tightrope.nodes.imaging.strips import spans, strip_pixels, strip_rows
 from tightrope.schemas.values import Array, Frame
@@ -32,7 +34,7 @@ _KERNELS = {
     "lanczos": _Kernel(Resampling.LANCZOS, "INTER_LANCZOS4", 3),
 }
 _BAND_PIXELS = 1 << 18
-_PILLOW_CHOOSES_ORDER = int(pillow.__version__.split(".")[0]) >= 13
+_PILLOW_CHOOSES_ORDER = int(PIL.__version__.split(".")[0]) >= 13
 
 
 class Axis(NamedTuple):
@@ -95,7 +97,7 @@ class Resampler(Op):
     @property
     def is_smooth(self) -> bool:
         """Whether a part can be computed alone. With a hard-edged filter, rounding could pick another pixel."""
-        return self.antialias and _KERNELS[self.filter].radius >= 1
+        return _KERNELS[self.filter].radius >= 1
 
     def warm(self) -> None:
         # Large enough for OpenCV to start its threads.
@@ -107,9 +109,7 @@ class Resampler(Op):
         out = np.empty((*window.shape, 3), np.uint8) if out is None else out
         kernel = _KERNELS[self.filter]
         if not self.antialias:
-            import cv2
-
-            cv2.resize(np.asarray(source.stored), window.shape[::-1], out, interpolation=getattr(cv2, kernel.opencv))
+            _resample_plainly(np.asarray(source.stored), window, kernel, out)
             return out
         height, width = window.shape
         for top, bottom in spans(0, height, self._band_rows(window)):
@@ -123,7 +123,7 @@ class Resampler(Op):
         """The most that `resample` allocates besides its result."""
         height, width = window.shape
         if not self.antialias:  # Tables along each axis, and a few rows for each thread.
-            return (1 << 18) + 64 * (height + sum(source)) + 1024 * width
+            return WARP_BYTES + 64 * (height + sum(source)) + 1024 * width
         radius = _KERNELS[self.filter].radius
         band = min(self._band_rows(window), height)
         rows = min(math.ceil(band * window.rows.step + 2 * radius * max(window.rows.step, 1)) + 2, source[0])
@@ -140,6 +140,22 @@ class Resampler(Op):
         between = window.columns.step if window.height_first else window.rows.step
         # Neighbouring bands read some rows twice; 64 keeps that under a tenth.
         return max(64, int(_BAND_PIXELS / width / max(between, 1))) if self.is_smooth else height
+
+
+def _resample_plainly(pixels: Array, window: Window, kernel: _Kernel, out: Array) -> None:
+    import cv2
+
+    (rows, columns, _), method = window, getattr(cv2, kernel.opencv)
+    if (rows.start, columns.start, rows.stop, columns.stop) == (0, 0, *pixels.shape[:2]):
+        cv2.resize(pixels, window.shape[::-1], out, interpolation=method)
+        return
+    # OpenCV resizes only whole images, but its warp samples a part in the same way.
+    top, bottom = rows.reach(kernel.radius + 2, pixels.shape[0])
+    left, right = columns.reach(kernel.radius + 2, pixels.shape[1])
+    x, y = columns.start - left + (columns.step - 1) / 2, rows.start - top + (rows.step - 1) / 2
+    matrix = np.array([[columns.step, 0, x], [0, rows.step, y]])
+    flags = method | cv2.WARP_INVERSE_MAP
+    cv2.warpAffine(pixels[top:bottom, left:right], matrix, window.shape[::-1], out, flags, cv2.BORDER_REPLICATE)
 
 
 def _resample_band(source: Raster, window: Window, kernel: _Kernel) -> Picture:

@@ -30,7 +30,7 @@ class Align(Op):
     size: Size = _FACE_SIDE
     """A side, `[height, width]`, or `{like: MODEL}` for the size that a model takes."""
     template: Annotated[tuple[tuple[FiniteFloat, FiniteFloat], ...], Field(min_length=2)] | None = None
-    """Where each landmark should lie in the result, as `[x, y]`. By default the usual five of a face, fitted to `size`."""
+    """Where each landmark goes in the result, as `[x, y]`. By default the usual five of a face, fitted to `size`."""
     fill: Colour = 0
     """The colour where the picture does not reach."""
 

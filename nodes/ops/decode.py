@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -24,8 +23,6 @@ from tightrope.schemas.types import UNKNOWN, ImageType, PhotoType, Type
 from tightrope.schemas.values import Frame, Image
 
 _SHRINK = Resampler.model_construct(filter="bicubic")
-# A caller's PIL image loads itself on first use, which is not safe from two threads at once.
-_LOADING = threading.Lock()
 
 
 class Decode(Op):
@@ -91,8 +88,7 @@ class Decode(Op):
                 with open_file(image.source) as file:
                     stored = formats.load(file, image.type, reduction)
             elif not isinstance(stored := image.source, np.ndarray):
-                with _LOADING:
-                    stored.load()
+                formats.load_picture(stored)
         raster = Raster(stored, image.orientation)
         return replace(
             raster, background=raster.contrasting() if self.background == "contrast" else rgb(self.background)

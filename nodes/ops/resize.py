@@ -16,6 +16,7 @@ from tightrope.schemas.types import ImageType, Type
 from tightrope.schemas.values import Frame, Image
 
 _TARGETS = ("size", "short_side", "height")
+_HUGE_PIXELS = 1 << 22
 _LIMITS = ("max_side", "max_pixels", "max_scale", "max_width", "multiple")
 
 
@@ -114,9 +115,19 @@ class _ResizeMiddle(Resize):
         given = expect(image, ImageType)
         if not given.height or not given.width:
             return self.crop.contract(ImageType())
-        self.crop.contract(ImageType(*super().window(given.height, given.width).shape))  # Refuses one too small.
-        return super().contract(given)
+        whole = ImageType(*super().window(given.height, given.width).shape)
+        cropped, resized = self.crop.contract(whole), super().contract(given)
+        if resized.output != whole:
+            return resized
+        return Contract(cropped.output, whole.nbytes + resized.scratch_bytes + cropped.scratch_bytes)
+
+    def apply(self, source: Raster, frame: Frame) -> Image:
+        image = super().apply(source, frame)
+        return image if image.pixels.shape[:2] == sides(self.crop.size) else self.crop.run(image)
 
     def window(self, height: int, width: int) -> Window:
         whole = super().window(height, width)
-        return whole.part(*self.crop.box(*whole.shape))
+        # OpenCV computes a part more slowly and less exactly than the whole, so that is kept for where it saves much.
+        if self.antialias or math.prod(whole.shape) > _HUGE_PIXELS:
+            return whole.part(*self.crop.box(*whole.shape))
+        return whole

@@ -4,6 +4,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -211,6 +212,27 @@ def test_pixel_limits_are_ours_and_need_only_the_header():
         open_photo(png_header(20_000, 20_000))
     with pytest.raises(InputError, match="`max_pixels` is 99"):
         open_photo(png_header(10, 10), 99)
+
+
+@pytest.mark.parametrize("name", ["JPEG", "PNG", "TIFF", "BMP"])
+def test_pillows_own_pixel_limit_does_not_apply(monkeypatch, name):
+    data = encode(noise(600, 600), name)
+    monkeypatch.setattr(pillow, "MAX_IMAGE_PIXELS", 100_000)
+    assert decode(data).type == ImageType(600, 600)
+
+
+def test_one_unloaded_pil_image_can_be_given_to_several_threads():
+    data = encode(noise(600, 600), "JPEG", quality=95)
+    with ThreadPoolExecutor(4) as pool:
+        images = list(pool.map(decode, [pillow.open(io.BytesIO(data))] * 8))
+    assert all(np.array_equal(image, decode(data)) for image in images)
+
+
+def test_a_pil_image_that_was_closed_unread_is_explained():
+    with pillow.open(io.BytesIO(encode(noise(4, 4), "PNG"))) as picture:
+        pass
+    with pytest.raises(InputError, match="was closed before"):
+        open_photo(picture)
 
 
 def test_the_contract_takes_vague_types_and_refuses_others():

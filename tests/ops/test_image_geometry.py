@@ -143,11 +143,21 @@ def test_fusing_keeps_the_result(height, width, side, name, max_side):
     assert np.allclose(fused.frame.to_original, expected.frame.to_original)
 
 
+@pytest.mark.parametrize("antialias", [True, False])
 @pytest.mark.parametrize("shape", [(10, 10_000), (10_000, 10)])
-def test_a_thin_image_needs_no_huge_intermediate(shape):
-    fused = Resize(short_side=256).fuse(CenterCrop(size=224))
+def test_a_thin_image_needs_no_huge_intermediate(shape, antialias):
+    fused = Resize(short_side=256, antialias=antialias).fuse(CenterCrop(size=224))
     assert run(fused, noise(*shape)).type == ImageType(224, 224)
-    assert fused.cost(noise(*shape)) < 2 << 20
+    assert fused.cost(noise(*shape)) < 3 << 20
+
+
+@pytest.mark.parametrize("name", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize(("shape", "levels"), [((300, 401), 0), ((224, 224), 0), ((10, 701), 8)])
+def test_fusing_keeps_opencvs_result(shape, levels, name):
+    image, resize, crop = noise(*shape), Resize(short_side=256, filter=name, antialias=False), CenterCrop(size=224)
+    expected, fused = crop.run(resize.run(image)), run(resize.fuse(crop), image)
+    assert distance(fused, expected) <= levels
+    assert np.allclose(fused.frame.to_original, expected.frame.to_original)
 
 
 def test_center_crop_rounds_as_torchvision_and_refuses_a_small_image():
