@@ -19,9 +19,8 @@ from pydantic import (
 )
 
 from tightrope.schemas.dtypes import DType
+from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import parse_size
-
-HOST = "host"
 
 Precision = Literal["original", "fp32", "fp16", "bf16", "int8", "prefer_fp32", "prefer_fp16", "fastest"]
 

@@ -142,3 +142,22 @@ class RecordType(Type):
 
     def __str__(self) -> str:
         return f"a record of {', '.join(self.fields)}"
+
+
+def either(first: Type, second: Type) -> Type:
+    """What is known of a value that has one of two types."""
+    if first == second:
+        return first
+    if isinstance(first, TensorType) and isinstance(second, TensorType):
+        shape = None
+        if first.shape is not None and second.shape is not None and len(first.shape) == len(second.shape):
+            shape = tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
+        return TensorType(first.dtype if first.dtype == second.dtype else None, shape)
+    if isinstance(first, ImageType) and isinstance(second, ImageType):
+        return ImageType(*(a if a == b else None for a, b in ((first.height, second.height), (first.width, second.width))))
+    if isinstance(first, ListType) and isinstance(second, ListType):
+        most = None if first.most is None or second.most is None else max(first.most, second.most)
+        return ListType(either(first.element, second.element), most)
+    if isinstance(first, RecordType) and isinstance(second, RecordType) and first.fields.keys() == second.fields.keys():
+        return RecordType({name: either(each, second.fields[name]) for name, each in first.fields.items()})
+    return UNKNOWN

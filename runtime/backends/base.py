@@ -1,0 +1,110 @@
+"""What an engine's adapter provides. Importing an adapter must not import its engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from tightrope.schemas.errors import EngineError
+from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
+from tightrope.schemas.signature import Signature
+from tightrope.schemas.values import Array
+
+
+class WorkExceeded(Exception):
+    """A run needed more of the shared work block than was free. The model still works."""
+
+
+class Caller(Protocol):
+    """The executor, as one run sees it."""
+
+    def allow(self, nbytes: int) -> None:
+        """Call once, before allocating the outputs. Let what it raises pass."""
+
+    def on_cancel(self, stop: Callable[[], None]) -> None:
+        """Give a way to stop this run from another thread."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    signature: Signature
+    weight_files: Mapping[str, int] = field(default_factory=dict)  # Other files it needs, and their least sizes.
+
+
+class Model(ABC):
+    """One segment on one device. The pool never loads or unloads it during a run; runs may overlap each other."""
+
+    @abstractmethod
+    def load(self) -> None: ...
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
+        """Tensors in the segment's order. The outputs belong to the caller and outlive this model."""
+
+    @abstractmethod
+    def unload(self) -> None: ...
+
+    def close(self) -> None:
+        self.unload()
+
+    def read_ahead(self) -> None:  # noqa: B027
+        """Start fetching the weights from storage, without making them resident."""
+
+
+class Backend(ABC):
+    """One engine on one device, for one runtime. `inspect` and `prepare` are called in a child process."""
+
+    needs_child: ClassVar[bool] = True
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    @property
+    def place(self) -> str:
+        """Whose budget pays for weights and work memory."""
+        return HOST if self.device == "cpu" else self.device
+
+    @property
+    def tensor_place(self) -> str:
+        """Where `Model.run` takes and leaves tensors. On the host they are numpy arrays."""
+        return self.place
+
+    @classmethod
+    @abstractmethod
+    def inspect(cls, file: ModelFile) -> Inspection:
+        """Reads no weights."""
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, job: Job) -> ModelFacts:
+        """Cut, optimise and measure, leaving each segment's files in the cache under its key."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Changes whenever prepared files would: with the engine's version, or the hardware."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Import the engine and reach the device, or raise EngineError with the cause and the fix."""
+
+    @abstractmethod
+    def open(self, file: ModelFile, segment: Segment, settings: Settings, threads: int) -> Model:
+        """Takes no memory until `load`."""
+
+    def resize_work(self, nbytes: int) -> None:  # noqa: B027
+        """Set the size of the work block that this backend's runs share. None of them is running."""
+
+    def release_work(self) -> None:  # noqa: B027
+        """Let the work block's pages go, if nothing is using them."""
+
+    def upload(self, array: Array) -> Any:
+        """A `Typed` tensor on the device, freed when the last reference to it goes."""
+        raise EngineError(f"{self.device} keeps no tensors of its own")
+
+    def download(self, tensor: Any) -> Array:
+        raise EngineError(f"{self.device} keeps no tensors of its own")
+
+    def close(self) -> None:  # noqa: B027
+        """Called after all its models are closed."""

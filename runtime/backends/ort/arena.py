@@ -1,0 +1,104 @@
+"""The one block of work memory that all our CPU sessions share.
+
+onnxruntime keeps one registered allocator for the process, and a session holds the one that it was opened under. So
+the arena is process-wide too: its size is the sum of what every runtime has granted, and resizing it closes all
+sessions, which reopen when next run.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tightrope.runtime.backends.ort.engine import cpu_session, ort, run_options, session_options
+from tightrope.runtime.memory.host import give_back
+
+USE_ARENA = {"session.use_env_allocators": 1}
+_GRAIN = 256
+# y = Neg(x), as ONNX. Running some model is the only way to ask an arena to shrink.
+_TRIVIAL_MODEL = bytes.fromhex(
+    "08083a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042040a00100d"
+)
+
+
+def is_full(error: Exception) -> bool:
+    return "Available memory of" in str(error) or "Failed to allocate memory for requested buffer" in str(error)
+
+
+class Arena:
+    """Enter it for as long as a session is being opened or run."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._users = 0
+        self._resizing = 0
+        self._grants: dict[object, int] = {}
+        self._session: Any = None
+        self.closers: set[Callable[[], None]] = set()
+
+    def __enter__(self) -> None:
+        with self._changed:
+            while self._resizing:
+                self._changed.wait()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._users -= 1
+            if self._resizing:
+                self._changed.notify_all()
+
+    def grant(self, owner: object, nbytes: int) -> None:
+        with self._changed:
+            self._resizing += 1
+            try:
+                self._changed.wait_for(lambda: not self._users)
+                self._grants[owner] = nbytes
+                self._rebuild(sum(self._grants.values()))
+            finally:
+                self._resizing -= 1
+                self._changed.notify_all()
+
+    def withdraw(self, owner: object) -> None:
+        with self._changed:
+            self._grants.pop(owner, None)
+        self.release()
+
+    def _rebuild(self, nbytes: int) -> None:
+        for close in list(self.closers):
+            close()
+        self._session = None
+        give_back(nbytes)
+        nbytes += -nbytes % _GRAIN
+        engine = ort()
+        # One chunk, since an arena that grows by parts can take many times its need. The first chunk can never be
+        # freed, so that one is a token, and the real one is the first by which the arena grows after a shrink.
+        sizes = {
+            "arena_extend_strategy": 0,
+            "initial_chunk_size_bytes": _GRAIN,
+            "initial_growth_chunk_size_bytes": nbytes,
+            "max_mem": _GRAIN + nbytes,
+            "max_dead_bytes_per_chunk": _GRAIN,
+        }
+        memory = engine.OrtMemoryInfo("Cpu", engine.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, engine.OrtMemType.DEFAULT)
+        engine.create_and_register_allocator(memory, engine.OrtArenaCfg(sizes))
+        self._session = cpu_session(_TRIVIAL_MODEL, session_options("none", 1, USE_ARENA))
+        self._shrink()
+
+    def _shrink(self) -> None:
+        options = run_options()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._session.run(None, {"x": np.zeros((), np.float32)}, options)
+
+    def release(self) -> None:
+        """Free the chunk if no run is in it. The next run gets a new one of the same size."""
+        with self._changed:
+            if self._session is not None and not self._users:
+                self._shrink()
+        give_back(sum(self._grants.values()))
+
+
+ARENA = Arena()

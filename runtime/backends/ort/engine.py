@@ -1,0 +1,60 @@
+"""The onnxruntime module, imported with its telemetry off, and sessions on it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from tightrope.schemas.errors import EngineError
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_WARNINGS, _FATAL_ONLY = 2, 4
+
+
+@cache
+def ort() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise EngineError(f"cannot import onnxruntime ({error}); run `pip install onnxruntime`") from error
+    return onnxruntime
+
+
+def _severity() -> int:
+    # Errors arrive as exceptions too, and some are expected.
+    return _WARNINGS if logging.getLogger("tightrope").isEnabledFor(logging.DEBUG) else _FATAL_ONLY
+
+
+def session_options(optimize: str, threads: int, entries: Mapping[str, Any]) -> Any:
+    options = ort().SessionOptions()
+    options.graph_optimization_level = getattr(ort().GraphOptimizationLevel, _LEVELS[optimize])
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _severity()
+    options.enable_mem_pattern = False  # It keeps a block for every shape seen.
+    options.enable_cpu_mem_arena = False
+    defaults = {
+        "session.force_spinning_stop": 1,  # Or the threads of one segment would spin against those of the next.
+        "session.use_device_allocator_for_initializers": 1,
+    }
+    for key, value in (defaults | dict(entries)).items():
+        options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
+    return options
+
+
+def cpu_session(model: str | bytes, options: Any) -> Any:
+    return ort().InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+
+
+def run_options() -> Any:
+    options = ort().RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    return options

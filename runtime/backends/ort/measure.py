@@ -1,0 +1,94 @@
+"""What a prepared segment really takes. Estimates from shapes are too far out to promise a budget on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tightrope.runtime.backends.base import WorkExceeded
+from tightrope.runtime.backends.ort import mapping
+from tightrope.runtime.backends.ort.arena import ARENA
+from tightrope.runtime.backends.ort.model import MODEL_STEM, CpuModel, Recipe
+from tightrope.runtime.memory.host import give_back, status_bytes
+from tightrope.runtime.models.probing import Unattended, peak_growth
+from tightrope.schemas.errors import EngineError
+from tightrope.schemas.facts import Settings
+from tightrope.schemas.units import GiB, KiB, MiB
+from tightrope.schemas.values import Array
+
+_SESSION_BYTES = 96 * KiB  # Thread stacks, and what a session gathers once it has run.
+_MOST_WORK = 1024 * GiB
+_HALVINGS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    recipe: Recipe
+    weight_bytes: int
+    fixed_bytes: int
+    open_bytes: int
+    output_shapes: list[list[int | str | None]]
+    output_types: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    outputs: list[Array]
+    seconds: float
+    scratch_bytes: int
+    wrote_to_weights: bool
+
+
+def footprint(source: Path | bytes, recipe: Recipe, settings: Settings, weight_bytes: int) -> Footprint:
+    give_back(64 * MiB)
+    before = status_bytes("RssAnon")
+    with closing(CpuModel(source, recipe, 1, settings.options, weight_bytes)) as model:
+        with peak_growth() as growth:
+            model.load()
+        heap = max(0, status_bytes("RssAnon") - before) + _SESSION_BYTES
+        mapped = sum(end - start for start, end in model.ranges)
+        outputs = model.session.get_outputs()
+        shapes, types = [each.shape for each in outputs], [each.type for each in outputs]
+        del outputs  # They keep the session alive.
+    if not mapping.can_drop_pages():
+        recipe = replace(recipe, drops_pages=False, note="this system cannot drop mapped pages")
+        heap = max(heap, weight_bytes)
+    elif not recipe.in_arena or heap > max(2 * MiB, mapped // 2):
+        recipe = replace(recipe, drops_pages=False, note=recipe.note or "onnxruntime copies these weights")
+    opening = max(0, growth() - mapped - heap)
+    if recipe.drops_pages:
+        return Footprint(recipe, mapped, heap, opening, shapes, types)
+    return Footprint(recipe, mapped + heap, _SESSION_BYTES, opening, shapes, types)
+
+
+def _trial(source: Path | bytes, recipe: Recipe, settings: Settings, feed: Sequence[Array], work: int) -> Trial | None:
+    ARENA.grant(None, work)
+    with closing(CpuModel(source, recipe, 1, settings.options)) as model:
+        model.load()
+        try:
+            with peak_growth() as growth:
+                started = time.perf_counter()
+                outputs = model.run(feed, Unattended())
+                seconds = time.perf_counter() - started
+        except WorkExceeded:
+            return None
+        wrote = isinstance(source, Path) and model.ranges and mapping.written_bytes(source / f"{MODEL_STEM}.bin")
+    return Trial(outputs, seconds, 0 if recipe.in_arena else growth() * 5 // 4, bool(wrote))
+
+
+def least_work(
+    source: Path | bytes, recipe: Recipe, settings: Settings, feed: Sequence[Array], at_least: int
+) -> tuple[int, Trial]:
+    """An arena size at which the probe ran: `at_least` if that does, or else within an eighth of the smallest."""
+    low = high = at_least
+    while (trial := _trial(source, recipe, settings, feed, high)) is None:
+        if high > _MOST_WORK:
+            raise EngineError("it asks for more work memory than any machine has")
+        low, high = high, 2 * high
+    for _ in range(_HALVINGS if low < high else 0):
+        middle = (low + high) // 2
+        low, high = (low, middle) if _trial(source, recipe, settings, feed, middle) else (middle, high)
+    return high, trial

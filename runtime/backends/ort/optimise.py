@@ -1,0 +1,92 @@
+"""Turns a piece into files whose weights onnxruntime maps, ready packed, and proves that they reopen."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tightrope.runtime.backends.base import WorkExceeded
+from tightrope.runtime.backends.ort.arena import ARENA
+from tightrope.runtime.backends.ort.engine import cpu_session, run_options, session_options
+from tightrope.runtime.backends.ort.model import MODEL_STEM, CpuModel, Recipe
+from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.models.onnx.pieces import Piece
+from tightrope.runtime.models.probing import Unattended
+from tightrope.schemas.errors import EngineError
+from tightrope.schemas.facts import Settings
+from tightrope.schemas.units import KiB, MiB
+from tightrope.schemas.values import Array
+
+STRAY_BYTES = 16 * KiB  # What a session may keep in the arena.
+
+
+def _save_optimised(
+    source: Path, folder: Path, settings: Settings, feed: Sequence[Array] | None, *, packed: bool
+) -> list[Array] | None:
+    """Gives the outputs of the session that did the optimising, if the probe can run."""
+    saving = {
+        "session.optimized_model_external_initializers_file_name": f"{MODEL_STEM}.bin",
+        "session.save_external_prepacked_constant_initializers": packed,
+    }
+    options = session_options(settings.optimize, 1, {**settings.options, **saving})
+    options.optimized_model_filepath = str(folder / f"{MODEL_STEM}.onnx")
+    session = cpu_session(str(source), options)
+    if feed is None:
+        return None
+    try:
+        inputs = {each.name: value for each, value in zip(session.get_inputs(), feed, strict=True)}
+        return list(session.run(None, inputs, run_options()))
+    except Exception:
+        return None
+
+
+def _reopens(model: CpuModel, feed: Sequence[Array] | None, expected: list[Array] | None, *, steady: bool) -> bool:
+    try:
+        with closing(model):
+            model.load()
+            if feed is None or expected is None:
+                return True
+            pairs = zip(model.run(feed, Unattended()), expected, strict=True)
+            return not steady or all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
+    except (EngineError, ValueError):
+        return False
+
+
+def with_arena_checked(source: Path | bytes, recipe: Recipe, settings: Settings) -> Recipe:
+    """Some quantised kernels pack their weights into the arena, where they could never be unloaded."""
+    ARENA.grant(None, STRAY_BYTES)
+    try:
+        with closing(CpuModel(source, replace(recipe, in_arena=True), 1, settings.options)) as model:
+            model.load()
+    except WorkExceeded:
+        return replace(recipe, in_arena=False)
+    return replace(recipe, in_arena=True)
+
+
+def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Array] | None) -> Recipe:
+    scratch = folder / "source"
+    scratch.mkdir()
+    source = piece.write(scratch, MODEL_STEM)
+    for packed in (True, False):
+        recipe = Recipe(in_arena=False, note="" if packed else "onnxruntime cannot reopen its packed weights")
+        try:
+            expected = _save_optimised(source, folder, settings, feed, packed=packed)
+        except Exception:
+            if shutil.disk_usage(folder).free < MiB:
+                raise OSError("No space left on device") from None
+            continue
+        finally:
+            give_back(sum(piece.weights.values()))
+        if _reopens(CpuModel(folder, recipe, 1, settings.options), feed, expected, steady=not piece.is_random):
+            break
+    else:
+        recipe = Recipe(settings.optimize, note="onnxruntime cannot save it optimised")
+        for file in scratch.iterdir():
+            file.replace(folder / file.name)
+    shutil.rmtree(scratch)
+    return with_arena_checked(folder, recipe, settings)

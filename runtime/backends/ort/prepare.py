@@ -1,0 +1,131 @@
+"""Prepares an ONNX model for the CPU, one segment at a time, so that only one is ever in memory."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from onnx import TensorProto, helper
+
+from tightrope.runtime.backends.ort.arena import ARENA
+from tightrope.runtime.backends.ort.measure import footprint, least_work
+from tightrope.runtime.backends.ort.model import Recipe
+from tightrope.runtime.backends.ort.optimise import STRAY_BYTES, optimise, with_arena_checked
+from tightrope.runtime.models import cache
+from tightrope.runtime.models.onnx.pieces import Cutter, Piece, Span
+from tightrope.runtime.models.probing import example_inputs
+from tightrope.schemas.errors import EngineError, PipelineError
+from tightrope.schemas.facts import Job, ModelFacts, Segment
+from tightrope.schemas.units import KiB, MiB
+from tightrope.schemas.values import Array, type_of
+
+_KERNEL_CODE_BYTES = 3 * MiB  # Pages of the library that real models touch and a trivial one does not.
+_LEAST_WORK = 256 * KiB
+_UNMEASURED_WORK = 8 * MiB
+_SHARED_WORTH = MiB
+
+
+class _Preparation:
+    def __init__(self, job: Job, identity: str, cutter: Cutter) -> None:
+        self._job = job
+        self._identity = identity
+        self._cutter = cutter
+        self._types = dict(cutter.input_types)
+        self._values: dict[str, Array] | None = example_inputs(job.probes)
+        self._probe_bytes = sum(value.nbytes for value in self._values.values())
+        self._work = _LEAST_WORK
+        self._seconds = 0.0
+        self._weights: dict[str, int] = {}
+        self._notes: dict[str, None] = {}
+
+    def facts(self, spans: list[Span], note: str = "") -> ModelFacts:
+        segments = tuple(self._segment(span, f"{index}/{len(spans)}") for index, span in enumerate(spans, 1))
+        work = self._work if self._values is not None else max(self._work, _UNMEASURED_WORK)
+        return ModelFacts(
+            segments,
+            work_bytes=work + STRAY_BYTES * len(segments),
+            probe_bytes=self._probe_bytes,
+            outputs={name: type_of(value) for name, value in (self._values or {}).items()},  # type: ignore[misc]
+            engine_bytes=_KERNEL_CODE_BYTES,
+            seconds=self._seconds,
+            digests=tuple(digest for digest, nbytes in self._weights.items() if nbytes >= _SHARED_WORTH),
+            notes=tuple(filter(None, (note, *self._notes))),
+        )
+
+    def _build(self, piece: Piece, key: str, part: str, feed: list[Array] | None) -> tuple[Path | bytes, Recipe]:
+        file, settings = self._job.file, self._job.settings
+        if file.data is not None:
+            private = Recipe(settings.optimize, drops_pages=False, note="`cache: false` leaves no file to map")
+            return file.data, with_arena_checked(file.data, private, settings)
+        with cache.building("segments", key, f"{file.label} {part}") as draft:
+            if draft:
+                (draft / "recipe.json").write_text(json.dumps(asdict(optimise(piece, draft, settings, feed))))
+        folder = cache.folder_of("segments", key)
+        return folder, Recipe(**json.loads((folder / "recipe.json").read_bytes()))
+
+    def _segment(self, span: Span, part: str) -> Segment:
+        settings = self._job.settings
+        piece = self._cutter.piece(span, self._types)
+        self._weights |= piece.weights
+        key = cache.key_of(piece.digest, self._identity, settings.optimize, settings.options)
+        feed = None if self._values is None else [self._values[name] for name in span.inputs]
+        source, recipe = self._build(piece, key, part, feed)
+        ARENA.grant(None, self._work)
+        size = footprint(source, recipe, settings, sum(piece.weights.values()))
+        recipe, scratch = size.recipe, 0
+        for name, kind, shape in zip(span.outputs, size.output_types, size.output_shapes, strict=True):
+            element = TensorProto.DataType.Value(kind.removeprefix("tensor(").removesuffix(")").upper())
+            # onnxruntime spells an unknown rank like a scalar, so neither is declared.
+            self._types[name] = helper.make_tensor_type_proto(element, shape or None)
+        if self._values is not None and feed is not None:
+            try:
+                self._work, trial = least_work(source, recipe, settings, feed, self._work)
+            except EngineError as error:
+                self._notes[f"its work memory is a guess, since it did not run on made-up inputs ({error})"] = None
+                self._values = None
+            else:
+                made = self._values | dict(zip(span.outputs, trial.outputs, strict=True))
+                self._values = {name: value for name, value in made.items() if name in span.alive_after}
+                self._seconds += trial.seconds
+                scratch = trial.scratch_bytes
+                if trial.wrote_to_weights:
+                    recipe = replace(recipe, drops_pages=False, note="onnxruntime writes to its weights")
+        if not recipe.drops_pages:
+            self._notes[f"not all mapped, so unloading closes it: {recipe.note}"] = None
+        return Segment(
+            key,
+            span.inputs,
+            span.outputs,
+            weight_bytes=size.weight_bytes,
+            fixed_bytes=size.fixed_bytes,
+            open_bytes=size.open_bytes,
+            scratch_bytes=scratch,
+            carry_bytes=sum(value.nbytes for value in (self._values or {}).values()),
+            mapped=recipe.drops_pages,
+            cached=isinstance(source, Path),
+            recipe=asdict(recipe),
+        )
+
+
+def prepare_for_cpu(job: Job, identity: str) -> ModelFacts:
+    cutter = Cutter(job.file)
+    note = ""
+    if job.segment_bytes and job.file.data is None:
+        spans = cutter.spans(job.segment_bytes)
+        if len(spans) == 1:
+            note = "not cut: no place between its layers divides its weights"
+        else:
+            try:
+                return _Preparation(job, identity, cutter).facts(spans)
+            except cache.CacheError:
+                raise
+            except (EngineError, ValueError) as error:
+                note = f"not cut: a segment failed ({error})"
+    try:
+        whole = cutter.spans(None) if job.file.data is None else [cutter.as_given()]
+        return _Preparation(job, identity, cutter).facts(whole, note)
+    except cache.CacheError:
+        raise
+    except EngineError as error:
+        raise PipelineError(f"{job.file.label}: {error}") from error

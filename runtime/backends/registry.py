@@ -1,0 +1,37 @@
+"""Engines by name and by file suffix."""
+
+from __future__ import annotations
+
+import pkgutil
+from pathlib import Path
+
+from tightrope.runtime.backends.base import Backend
+from tightrope.schemas.errors import PipelineError, did_you_mean
+
+DEFAULT_ENGINE = "onnxruntime"
+_BUILT_IN = {DEFAULT_ENGINE: "tightrope.runtime.backends.ort.backend:OrtBackend"}
+_BY_SUFFIX = {".onnx": DEFAULT_ENGINE}
+
+
+def _installed() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group="tightrope.engines")} | _BUILT_IN
+
+
+def backend_class(engine: str) -> type[Backend]:
+    """`engine` is a built-in's name, an entry point's, or module:Class."""
+    target = engine if ":" in engine else _BUILT_IN.get(engine) or _installed().get(engine)
+    if target is None:
+        raise PipelineError(f"there is no engine {engine!r}{did_you_mean(engine, _installed())}")
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PipelineError(f"cannot import the engine {engine!r}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise PipelineError(f"the engine {engine!r} is not a subclass of Backend")
+    return found
+
+
+def engine_for(path: str | None) -> str:
+    return _BY_SUFFIX.get(Path(path or "").suffix.lower(), DEFAULT_ENGINE)

@@ -1,0 +1,29 @@
+"""Digests of files, remembered for large ones until they change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tightrope.runtime.models import cache
+from tightrope.runtime.models.memo import Memo
+from tightrope.schemas.units import MiB
+
+_QUICK_BYTES = 16 * MiB
+
+
+@dataclass(frozen=True, slots=True)
+class _Digest:
+    value: str
+
+
+def _digest(paths: Sequence[Path]) -> _Digest:
+    return _Digest(cache.key_of(*map(cache.digest_of, paths)))
+
+
+def digest_files(label: str, paths: Sequence[Path]) -> str:
+    if sum(path.stat().st_size for path in paths) < _QUICK_BYTES:
+        return _digest(paths).value
+    memo = Memo("digests", cache.key_of(*map(cache.stamp_of, paths)), label, _Digest)
+    return (memo.read() or memo.compute(f"reading {label}", _digest, paths)).value

@@ -1,0 +1,1 @@
+"""Reading and cutting ONNX files without loading their weights. Imported only in the prepare child."""

@@ -1,0 +1,88 @@
+"""An ONNX graph as a line of working nodes, each with the constants that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import networkx as nx
+from onnx import GraphProto, NodeProto
+
+from tightrope.runtime.models.onnx.skeleton import bytes_of, subgraphs, tensors_in_node
+from tightrope.schemas.errors import PipelineError
+
+RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
+
+
+def reads_of(node: NodeProto) -> Iterator[str]:
+    """Its inputs, and whatever its subgraphs take from outside."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
+        own.update(name for inner in graph.node for name in inner.output)
+        used = (*(name for inner in graph.node for name in reads_of(inner)), *(each.name for each in graph.output))
+        yield from (name for name in used if name not in own)
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    nodes: tuple[NodeProto, ...]  # Repeatable nodes, in order.
+    weights: tuple[str, ...]
+    tensors: tuple[str, ...]  # From the model's inputs or from working nodes.
+
+
+class Flow:
+    """Nodes that compute only from constants, and DequantizeLinear, are not in the line: every segment that needs one
+    repeats it. That keeps weights out of the tensors between segments, and quantised operators fusable."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.weights = {tensor.name: tensor for tensor in graph.initializer}
+        self.inputs = tuple(value.name for value in graph.input if value.name not in self.weights)
+        self.outputs = tuple(value.name for value in graph.output)
+        self.line: list[NodeProto] = []
+        self._repeatable: dict[str, tuple[int, NodeProto]] = {}
+        constant = set(self.weights)
+        for position, node in enumerate(self._useful_in_order(graph)):
+            folds = constant.issuperset(reads_of(node)) and not node.op_type.startswith(RANDOM_OPS)
+            if folds:
+                constant.update(node.output)
+            if folds or node.op_type == "DequantizeLinear":
+                self._repeatable.update(dict.fromkeys(node.output, (position, node)))
+            else:
+                self.line.append(node)
+
+    def _useful_in_order(self, graph: GraphProto) -> list[NodeProto]:
+        maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
+        links: nx.DiGraph[int] = nx.DiGraph()
+        end = len(graph.node)
+        links.add_node(end)
+        for index, names in enumerate([*map(reads_of, graph.node), self.outputs]):
+            links.add_edges_from((maker[name], index) for name in names if name in maker)
+        try:
+            order = list(nx.lexicographical_topological_sort(links))
+        except nx.NetworkXUnfeasible as error:
+            raise PipelineError("the model's graph has a cycle; export it again") from error
+        useful = nx.ancestors(links, end)
+        return [graph.node[index] for index in order if index in useful]
+
+    def needs(self, names: Iterable[str]) -> Needs:
+        nodes: dict[int, NodeProto] = {}
+        found: dict[str, None] = {}
+        pending = list(names)[::-1]
+        while pending:
+            name = pending.pop()
+            if name not in self._repeatable:
+                found[name] = None
+            elif (entry := self._repeatable[name])[0] not in nodes:
+                nodes[entry[0]] = entry[1]
+                pending.extend(reads_of(entry[1]))
+        return Needs(
+            tuple(nodes[position] for position in sorted(nodes)),
+            tuple(name for name in found if name in self.weights),
+            tuple(name for name in found if name not in self.weights),
+        )
+
+    def weight_bytes(self, node: NodeProto) -> int:
+        needs = self.needs(reads_of(node))
+        inner = (tensor for each in (node, *needs.nodes) for tensor in tensors_in_node(each))
+        return sum(map(bytes_of, (*inner, *(self.weights[name] for name in needs.weights))))

@@ -1,0 +1,168 @@
+"""A model's graph with its weights left where they lie, as external data."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from tightrope.schemas.errors import PipelineError
+from tightrope.schemas.facts import ModelFile
+from tightrope.schemas.units import KiB, MiB
+
+SMALL_BYTES = KiB  # Shapes and other constants that inference must see stay in the graph.
+_IN_PLACE = "\0"  # The location of a weight inside the model file itself.
+_MOST_NESTING = 90
+
+# The fields that can lead to a weight, by message and field number (onnx.proto).
+_WAYS = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 11: "graph"},
+    "tensor": {},
+}
+_LITTLE_ENDIAN_FIELDS = (4, 9, 10)  # float_data, raw_data and double_data all have the layout of external data.
+_VARINT, _LENGTH = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+def _read_varint(stream: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := stream.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise DecodeError("it ends in the middle of a number")
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+
+
+def _strip(stream: BinaryIO, end: int, message: str, depth: int = 0) -> bytes:
+    """The message, with each large weight replaced by its offset. A protobuf parser would copy them all."""
+    kept = bytearray()
+    while stream.tell() < end:
+        tag = _read_varint(stream)
+        number, wire = divmod(tag, 8)
+        if wire == _VARINT:
+            kept += _varint(tag) + _varint(_read_varint(stream))
+        elif wire in _FIXED_WIDTHS:
+            kept += _varint(tag) + stream.read(_FIXED_WIDTHS[wire])
+        elif wire != _LENGTH or depth > _MOST_NESTING:
+            raise DecodeError("it is not a protobuf file")
+        elif (length := _read_varint(stream)) > end - stream.tell():
+            raise DecodeError("it is cut off")
+        elif length > SMALL_BYTES and message == "tensor" and number in _LITTLE_ENDIAN_FIELDS:
+            reference = TensorProto()
+            refer(reference, _IN_PLACE, stream.tell(), length)
+            kept += reference.SerializeToString()
+            stream.seek(length, io.SEEK_CUR)
+        else:
+            inner = _WAYS[message].get(number) if length > SMALL_BYTES else None
+            body = _strip(stream, stream.tell() + length, inner, depth + 1) if inner else stream.read(length)
+            kept += _varint(tag) + _varint(len(body)) + body
+    return bytes(kept)
+
+
+def refer(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    del tensor.external_data[:]
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def tensors_in_node(node: NodeProto) -> Iterator[TensorProto]:
+    yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    for graph in subgraphs(node):
+        yield from tensors_in(graph)
+
+
+def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from tensors_in_node(node)
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.external_data)
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def bytes_of(tensor: TensorProto) -> int:
+    if length := _entries(tensor).get("length"):
+        return int(length)
+    if tensor.data_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+        return int(tensor.ByteSize())
+    return math.prod(tensor.dims) * int(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+
+
+class Skeleton:
+    """`model` holds no large weights; `read` streams them."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self._file = file
+        try:
+            with self._open(_IN_PLACE) as stream:
+                size = stream.seek(0, io.SEEK_END)
+                stream.seek(0)
+                self.model = ModelProto.FromString(_strip(stream, size, "model"))
+            if not self.model.graph.output or not self.model.opset_import:
+                raise DecodeError("it holds no graph" if size else "it is empty")
+        except DecodeError as error:
+            raise PipelineError(f"{file.label} is not an ONNX model: {error}; download or export it again") from error
+        for tensor in filter(is_external, tensors_in(self.model.graph)):
+            tensor.data_location = TensorProto.EXTERNAL  # A later field in the file may have said otherwise.
+
+    def _path(self, location: str) -> Path:
+        if self._file.weights_folder is None:
+            raise PipelineError(f"{self._file.label} keeps its weights in {location}, so give the model as a file")
+        if Path(location).is_absolute() or ".." in Path(location).parts:
+            raise PipelineError(f"{self._file.label} names the weights file {location}, which is outside its folder")
+        return self._file.weights_folder / location
+
+    def _open(self, location: str) -> BinaryIO:
+        if location != _IN_PLACE:
+            return self._path(location).open("rb")
+        return self._file.path.open("rb") if self._file.path else io.BytesIO(self._file.data or b"")
+
+    def weight_files(self) -> dict[str, int]:
+        """The other files that it needs, each with its least size."""
+        ends: dict[str, int] = {}
+        for tensor in filter(is_external, tensors_in(self.model.graph)):
+            entries = _entries(tensor)
+            if entries["location"] != _IN_PLACE:
+                path = str(self._path(entries["location"]))
+                ends[path] = max(ends.get(path, 0), int(entries.get("offset", 0)) + bytes_of(tensor))
+        return ends
+
+    def read(self, tensor: TensorProto) -> Iterator[bytes]:
+        entries, length = _entries(tensor), bytes_of(tensor)
+        with self._open(entries["location"]) as stream:
+            stream.seek(int(entries.get("offset", 0)))
+            for start in range(0, length, MiB):
+                yield stream.read(min(MiB, length - start))
+
+    def inline_small_constants(self) -> None:
+        for tensor in filter(is_external, tensors_in(self.model.graph)):
+            if bytes_of(tensor) <= SMALL_BYTES:
+                tensor.raw_data = b"".join(self.read(tensor))
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")

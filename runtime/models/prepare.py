@@ -1,0 +1,39 @@
+"""A model's facts, from the cache or from a child process."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import asdict
+
+from tightrope.runtime.backends.base import Backend
+from tightrope.runtime.models import cache
+from tightrope.runtime.models.child import call_in_child
+from tightrope.runtime.models.memo import Memo
+from tightrope.schemas.facts import Job, ModelFacts
+
+_log = logging.getLogger("tightrope")
+
+
+def _memo(backend: Backend, job: Job, digest: str) -> Memo[ModelFacts]:
+    asked = (asdict(job.settings), {name: asdict(probe) for name, probe in job.probes.items()}, job.segment_bytes)
+    key = cache.key_of(digest, job.file.entry, backend.identity(), *asked)
+    return Memo("models", key, job.file.label, ModelFacts)
+
+
+def cached_facts(backend: Backend, job: Job, digest: str) -> ModelFacts | None:
+    facts = _memo(backend, job, digest).read() if backend.needs_child and job.file.data is None else None
+    if facts and all(cache.find("segments", segment.key) for segment in facts.segments if segment.cached):
+        return facts
+    return None
+
+
+def prepare(backend: Backend, job: Job, digest: str) -> ModelFacts:
+    if not backend.needs_child:
+        return backend.prepare(job)
+    doing = f"preparing {job.file.label}"
+    if job.file.data is not None:
+        return call_in_child(doing, type(backend).prepare, job)
+    if facts := cached_facts(backend, job, digest):
+        return facts
+    _log.info("%s (once; it is kept in the cache)", doing)
+    return _memo(backend, job, digest).compute(doing, type(backend).prepare, job)

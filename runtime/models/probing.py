@@ -1,0 +1,46 @@
+"""Running a model on made-up inputs, to measure it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from tightrope.runtime.memory.host import resident_bytes, status_bytes
+from tightrope.schemas.facts import Probe
+from tightrope.schemas.values import Array
+
+
+class Unattended:
+    """A caller with no budget to keep and nothing to cancel."""
+
+    def allow(self, nbytes: int) -> None:
+        pass
+
+    def on_cancel(self, stop: Callable[[], None]) -> None:
+        pass
+
+
+def example_inputs(probes: Mapping[str, Probe]) -> dict[str, Array]:
+    """Floats vary, so that comparing outputs means something. Integers are 1, a fair index, size or mask."""
+
+    def example(probe: Probe) -> Array:
+        shape = tuple(size or 1 for size in probe.type.shape or ())
+        dtype = np.dtype(probe.type.dtype)
+        if probe.value is not None:
+            return np.array(probe.value, dtype).reshape(shape)
+        return np.resize((np.arange(251) / 251).astype(dtype), shape) if dtype.kind == "f" else np.ones(shape, dtype)
+
+    return {name: example(probe) for name, probe in probes.items()}
+
+
+@contextmanager
+def peak_growth() -> Iterator[Callable[[], int]]:
+    """After the block, gives how far resident memory rose in it. Only for the child: it resets the process's peak."""
+    with suppress(OSError):  # Without the reset the figure is too high, which is the safe side.
+        Path("/proc/self/clear_refs").write_text("5")
+    before = peak = resident_bytes()
+    yield lambda: max(0, peak - before)
+    peak = status_bytes("VmHWM")

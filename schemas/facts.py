@@ -1,0 +1,99 @@
+"""What is asked of an engine, and what it measured. Plain dataclasses, since the prepare child imports no pydantic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tightrope.schemas.signature import Signature
+from tightrope.schemas.types import TensorType
+
+HOST = "host"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFile:
+    """A model on disk, or as `data` when it must stay off the disk."""
+
+    label: str  # As the user wrote it, for messages.
+    path: Path | None = None
+    weights_folder: Path | None = None  # What the locations of its external weights start from.
+    data: bytes | None = field(default=None, repr=False)
+    entry: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A model that has been found and inspected."""
+
+    file: ModelFile
+    engine: str
+    signature: Signature
+    weight_files: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """How one model is to be run."""
+
+    engine: str
+    device: str = "cpu"
+    precision: str = "original"
+    optimize: str = "all"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[int | str | tuple[int, ...], ...]] = field(default_factory=dict)
+    cores: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """An input to measure with. `value` is given where the pipeline holds it constant."""
+
+    type: TensorType
+    value: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Prepare `file` in segments of about `segment_bytes`, or whole when that is None."""
+
+    file: ModelFile
+    settings: Settings
+    probes: Mapping[str, Probe]
+    segment_bytes: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A piece of a model that is loaded and unloaded as one. Sizes that vary with the input are for the probe."""
+
+    key: str  # Equal keys are the same computation on the same weights, whichever model they come from.
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    weight_bytes: int  # Comes with `load` and goes with `unload`.
+    fixed_bytes: int = 0  # Host memory that stays from the first load until `close`.
+    open_bytes: int = 0  # Host memory needed besides, for a moment, while it opens.
+    scratch_bytes: int = 0  # Taken during a run, outside the engine's shared work block.
+    carry_bytes: int = 0  # The tensors alive after it: those for later segments, and the model's outputs so far.
+    mapped: bool = False  # Its weights are pages of a file, so one more session of it costs little.
+    cached: bool = True  # It has files in the cache, under its key.
+    recipe: Mapping[str, Any] = field(default_factory=dict, hash=False)  # The engine's own notes on opening it.
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    segments: tuple[Segment, ...]
+    work_bytes: int  # The shared work block that one run on the probe needs.
+    probe_bytes: int  # The size of the probe's inputs.
+    outputs: Mapping[str, TensorType]  # What the probe gave; empty if it could not run.
+    engine_bytes: int = 0  # Host memory that the engine takes on first use, once for all models: mostly its code.
+    precision: str = "original"  # The one obtained.
+    seconds: float = 0.0  # One run on the probe.
+    digests: tuple[str, ...] = ()  # Of its largest weights, to find models that have some in common.
+    notes: tuple[str, ...] = ()  # What the plan should say: why it was not cut or mapped, what fell back.
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(segment.weight_bytes for segment in self.segments)
