@@ -1,1 +1,53 @@
-"""Run a graph of models inside a memory budget."""
+"""Run a graph of models inside a memory budget.
+
+Names are imported on first use, so that `import tightrope` costs nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tightrope.assembly import signature as signature
+    from tightrope.budget import Runtime as Runtime
+    from tightrope.nodes.base import Contract as Contract
+    from tightrope.nodes.base import Op as Op
+    from tightrope.pipeline import Pipeline as Pipeline
+    from tightrope.schemas.errors import BudgetError as BudgetError
+    from tightrope.schemas.errors import Busy as Busy
+    from tightrope.schemas.errors import EngineError as EngineError
+    from tightrope.schemas.errors import InputError as InputError
+    from tightrope.schemas.errors import PipelineError as PipelineError
+    from tightrope.schemas.errors import TightropeError as TightropeError
+    from tightrope.schemas.spec import InputSpec as InputSpec
+    from tightrope.schemas.spec import ModelSpec as ModelSpec
+    from tightrope.schemas.spec import NodeSpec as NodeSpec
+    from tightrope.schemas.spec import PipelineSpec as PipelineSpec
+    from tightrope.schemas.types import ImageType as ImageType
+    from tightrope.schemas.types import TensorType as TensorType
+    from tightrope.schemas.values import Image as Image
+    from tightrope.schemas.values import Record as Record
+
+_MODULES = {
+    "assembly": ("signature",),
+    "budget": ("Runtime",),
+    "pipeline": ("Pipeline",),
+    "nodes.base": ("Contract", "Op"),
+    "schemas.errors": ("BudgetError", "Busy", "EngineError", "InputError", "PipelineError", "TightropeError"),
+    "schemas.spec": ("InputSpec", "ModelSpec", "NodeSpec", "PipelineSpec"),
+    "schemas.types": ("ImageType", "TensorType"),
+    "schemas.values": ("Image", "Record"),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -154,7 +154,9 @@ def either(first: Type, second: Type) -> Type:
             shape = tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
         return TensorType(first.dtype if first.dtype == second.dtype else None, shape)
     if isinstance(first, ImageType) and isinstance(second, ImageType):
-        return ImageType(*(a if a == b else None for a, b in ((first.height, second.height), (first.width, second.width))))
+        return ImageType(
+            *(a if a == b else None for a, b in ((first.height, second.height), (first.width, second.width)))
+        )
     if isinstance(first, ListType) and isinstance(second, ListType):
         most = None if first.most is None or second.most is None else max(first.most, second.most)
         return ListType(either(first.element, second.element), most)

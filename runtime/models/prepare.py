@@ -33,7 +33,5 @@ def prepare(backend: Backend, job: Job, digest: str) -> ModelFacts:
     doing = f"preparing {job.file.label}"
     if job.file.data is not None:
         return call_in_child(doing, type(backend).prepare, job)
-    if facts := cached_facts(backend, job, digest):
-        return facts
     _log.info("%s (once; it is kept in the cache)", doing)
     return _memo(backend, job, digest).compute(doing, type(backend).prepare, job)

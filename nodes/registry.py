@@ -1,0 +1,81 @@
+"""Ops and functions by name. Only those that a pipeline names are imported."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache, reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tightrope.nodes import ops
+from tightrope.nodes.base import Op
+from tightrope.schemas.errors import did_you_mean
+
+_IMPORTING = threading.RLock()
+
+
+@cache
+def built_in_names() -> frozenset[str]:
+    return frozenset(module.name for module in pkgutil.iter_modules(ops.__path__))
+
+
+def installed_ops() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group="tightrope.ops")}
+
+
+@cache
+def _import_file(path: Path, source: bytes) -> ModuleType:
+    """Keyed by the source too, so that an edited file is read again."""
+    module = ModuleType(f"_tightrope_{path.stem}_{abs(hash((path, source))):x}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # pydantic and dataclasses look annotations up there.
+    sys.path.insert(0, str(path.parent))  # As when it is run as a script, it may import its neighbours.
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+    finally:
+        sys.path.remove(str(path.parent))
+    return module
+
+
+def import_object(target: str, find: Callable[[str], Path]) -> Any:
+    """`target` is file.py:name or module:name. This runs the file's code."""
+    where, _, name = target.rpartition(":")
+    if not where or not name:
+        raise ValueError(f"{target!r} names no function or class; write file.py:name or module:name")
+    if where.startswith("hf://"):
+        raise ValueError("code is never run from the hub; download the file, read it, and give its path")
+    path = find(where) if where.endswith(".py") else None
+    try:
+        with _IMPORTING:
+            module = _import_file(path, path.read_bytes()) if path else importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"importing {where} failed: {type(error).__name__}: {error}") from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        public = (each for each in vars(module) if not each.startswith("_"))
+        raise ValueError(f"{where} has no {name!r}{did_you_mean(name, public)}") from None
+
+
+def op_class(op: Any, find: Callable[[str], Path]) -> type[Op]:
+    found = op
+    if isinstance(op, str) and op in built_in_names():
+        found = getattr(importlib.import_module(f"{ops.__name__}.{op}"), op.title().replace("_", ""))
+    elif isinstance(op, str):
+        target = op if ":" in op else installed_ops().get(op)
+        if target is None:
+            known = {"pipeline", *built_in_names(), *installed_ops()}
+            raise ValueError(f"there is no op {op!r}{did_you_mean(op, known)}")
+        found = import_object(target, find)
+    if not (isinstance(found, type) and issubclass(found, Op)):
+        raise ValueError(f"{op!r} is not a subclass of tightrope.Op; for a plain function use `op: python` and `call`")
+    if not hasattr(found, "run"):
+        raise ValueError(f"{found.__name__} has no `run` method")
+    return found

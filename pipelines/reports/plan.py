@@ -1,0 +1,205 @@
+"""A plan, as data and as text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tightrope.nodes.intake import TakeImage
+from tightrope.runtime.execution.budgeting import firm_bytes, item_need
+from tightrope.runtime.execution.program import Program
+from tightrope.runtime.planning.eviction import Cycle, victim
+from tightrope.runtime.planning.fit import WORK
+from tightrope.runtime.planning.graph import Call, Copy, Infer
+from tightrope.runtime.planning.plan import Layout, Need, Plan
+from tightrope.schemas.facts import HOST
+from tightrope.schemas.types import PhotoType
+from tightrope.schemas.units import format_size
+
+_MOST_PIXELS = 300_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class StepReport:
+    name: str
+    kind: str  # call, infer, copy or loop.
+    place: str
+    depth: int  # How many loops it is in.
+    detail: str
+    need_bytes: Mapping[str, int]  # What cannot be evicted while it runs in one lane.
+    resident_bytes: Mapping[str, int]  # With the fixed bytes, every lane and the cached weights.
+    loads: tuple[str, ...]
+    unloads: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelReport:
+    engine: str
+    device: str
+    reason: str
+    precision: str
+    segments: int
+    weight_bytes: int
+    work_bytes: int
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PlanReport:
+    name: str
+    budget_bytes: Mapping[str, int]  # Only those stated.
+    peak_bytes: Mapping[str, int]
+    smallest_bytes: Mapping[str, int]
+    fixed_bytes: Mapping[str, Mapping[str, int]]
+    lanes: int
+    threads: int
+    window: int
+    swaps: bool
+    dominant: str
+    largest_image_pixels: int | None
+    models: Mapping[str, ModelReport]
+    steps: tuple[StepReport, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        rows = [("step", "on", "needs", "")]
+        for step in self.steps:
+            moves = (("unloads", step.unloads), ("loads", step.loads))
+            said = [step.detail, *(f"{verb} {', '.join(names)}" for verb, names in moves if names)]
+            need = format_size(step.need_bytes.get(step.place, 0))
+            rows.append(("  " * step.depth + step.name, step.place, need, "; ".join(filter(None, said))))
+        name, place, need = (max(len(row[column]) for row in rows) for column in range(3))  # type: ignore[assignment]
+        yield from (f"{a:{name}}  {b:{place}}  {c:>{need}}  {d}".rstrip() for a, b, c, d in rows)
+        yield ""
+        for label, model in self.models.items():
+            pieces = "whole" if model.segments == 1 else f"in {model.segments} segments"
+            yield (
+                f"{label}: {format_size(model.weight_bytes)} of weights, {pieces}, {model.precision} precision, "
+                f"on {model.device} with {model.engine} ({model.reason})"
+            )
+            yield from (f"  {note}" for note in model.notes)
+        weights = "weights are swapped" if self.swaps else "nothing is ever unloaded"
+        yield f"lanes: {self.lanes}; threads in each: {self.threads}; window: up to {self.window}; {weights}"
+        for where, peak in self.peak_bytes.items():
+            budget = f" of {format_size(self.budget_bytes[where])}" if where in self.budget_bytes else ""
+            yield f"{where}: peak {format_size(peak)}{budget}; smallest budget {format_size(self.smallest_bytes[where])}"
+            if parts := [f"{what} {format_size(nbytes)}" for what, nbytes in self.fixed_bytes[where].items() if nbytes]:
+                yield f"  fixed: {', '.join(parts)}"
+        yield self.dominant
+        if self.largest_image_pixels is not None:
+            yield f"the largest baseline JPEG that fits has {self.largest_image_pixels // 100_000 / 10:g} megapixels"
+
+
+def report(name: str, program: Program, smallest: Mapping[str, int]) -> PlanReport:
+    plan, layout = program.plan, program.layout
+    models = {
+        model: ModelReport(
+            placement.settings.engine,
+            placement.settings.device,
+            placement.reason,
+            facts.precision,
+            len(facts.segments),
+            facts.weight_bytes,
+            facts.work_bytes,
+            facts.notes,
+        )
+        for model, placement in plan.graph.placements.items()
+        for facts in [plan.priced.facts[model]]
+    }
+    return PlanReport(
+        name,
+        {place: budget.capacity for place, budget in layout.budgets.items() if budget.is_stated},
+        {place: layout.peak(place) for place in layout.budgets},
+        smallest,
+        {place: dict(fixed) for place, fixed in layout.fixed.items()},
+        program.lanes,
+        plan.threads // program.lanes,
+        plan.pace.window,
+        not layout.resident >= layout.budgets.keys(),
+        _dominant(plan, layout),
+        _largest_image(plan, layout),
+        models,
+        tuple(_steps(plan, layout)),
+    )
+
+
+def _segment_name(plan: Plan, need: Need) -> str:
+    segments = plan.priced.facts[need.model or ""].segments
+    return f"{need.model}" if len(segments) == 1 else f"{need.model}[{segments.index(need.segment) + 1}]"
+
+
+def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
+    """The first window, played with the eviction rule that the pools use."""
+    graph = plan.graph
+    keys = [need.segment.key for need in plan.needs if need.segment]
+    cycle, position = Cycle(keys), 0
+    loaded: dict[str, dict[str, tuple[str, int]]] = {place: {} for place in layout.budgets}
+    for need in plan.needs:
+        step, loads, unloads, own = need.step, [], [], dict(need.values)
+        kind, place, detail = "loop", HOST, "for each element"
+        if isinstance(step, Call):
+            kind, detail = "call", str(graph.types[step.output])
+        elif isinstance(step, Copy):
+            kind, place, detail = "copy", graph.place_of(step.output), f"{graph.types[step.output]}: {step.reason}"
+        elif isinstance(step, Infer) and need.segment:
+            kind, place, detail = "infer", graph.placements[step.model].place, f"runs {_segment_name(plan, need)}"
+            own[place] = own.get(place, 0) + need.segment.weight_bytes + need.work_bytes
+            if need.segment.key not in loaded[place]:
+                loaded[place][need.segment.key] = _segment_name(plan, need), need.segment.weight_bytes
+                loads.append(_segment_name(plan, need))
+        resident = {}
+        for where, cached in loaded.items():
+            firm = sum(layout.fixed[where].values()) + layout.lanes * need.values.get(where, 0)
+            while (total := firm + sum(nbytes for _, nbytes in cached.values())) > layout.budgets[where].capacity:
+                idle = (key for key in cached if not need.segment or key != need.segment.key)
+                if (chosen := victim(idle, [(cycle, position)])) is None:
+                    break
+                unloads.append(cached.pop(chosen)[0])
+            resident[where] = total
+        position += need.segment is not None
+        yield StepReport(step.name, kind, place, need.depth, detail, own, resident, tuple(loads), tuple(unloads))
+
+
+def _dominant(plan: Plan, layout: Layout) -> str:
+    fixed = layout.fixed[HOST]
+    busiest = max(plan.needs, key=lambda need: need.values.get(HOST, 0))
+    values = layout.lanes * busiest.values.get(HOST, 0)
+    work = fixed.get(WORK, 0)
+    weights = layout.peak(HOST) - sum(fixed.values()) - values
+    hungriest = max(plan.needs, key=lambda need: need.work_bytes).model
+    lower_values = (
+        "`max_side` on decode, or a smaller `max_pixels`," if isinstance(busiest.step, Call) else "smaller inputs"
+    )
+    nbytes, what, cure = max(
+        (weights, "weights", "a smaller `memory` lowers it, by keeping fewer of them loaded"),
+        (work, f"the work memory of {hungriest}", "a smaller input, `shapes`, `batch` or `threads` lowers it"),
+        (values, f"the values at {busiest.step.name}", f"{lower_values} or fewer `threads` lower it"),
+        (fixed["floor"], "the interpreter and libraries", "no setting lowers it"),
+    )
+    return f"the largest part of the peak is {what} ({format_size(nbytes)}); {cure}"
+
+
+def _largest_image(plan: Plan, layout: Layout) -> int | None:
+    intakes = [step for step in plan.graph.steps if isinstance(step, Call) and isinstance(step.op, TakeImage)]
+    if not intakes:
+        return None
+    room = layout.budgets[HOST].capacity - firm_bytes(layout, HOST)
+    low, high = 0, min(getattr(step.op, "max_pixels", None) or _MOST_PIXELS for step in intakes)
+
+    def fits(pixels: int) -> bool:
+        photo = PhotoType(max(1, math.isqrt(pixels * 3 // 4)), max(1, math.isqrt(pixels * 4 // 3)))
+        return item_need(plan, {step.name: photo for step in intakes}, layout.budgets, HOST) <= room
+
+    if fits(high):
+        return high
+    while high - low > max(1000, low // 50):
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

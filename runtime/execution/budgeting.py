@@ -1,0 +1,104 @@
+"""Fitting a runtime's pipelines into its budgets, and naming the budget that would do when they or an item do not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from tightrope.nodes.intake import Intake, TakeImage
+from tightrope.runtime.execution.blueprint import Blueprint, TooLargeToPrepare
+from tightrope.runtime.planning.fit import WORK, Request, fit, leanest
+from tightrope.runtime.planning.graph import Call
+from tightrope.runtime.planning.plan import Budget, Layout, Plan
+from tightrope.runtime.planning.price import price
+from tightrope.schemas.errors import BudgetError, TightropeError
+from tightrope.schemas.facts import HOST
+from tightrope.schemas.types import Type
+from tightrope.schemas.units import MiB, format_size
+
+_JITTER_BYTES = 2 * MiB  # The floor is measured, and differs a little from one process to the next.
+_ENGINE_BYTES = 32 * MiB  # A guess at what starting an engine adds, used only to skip preparing in vain.
+_ROUNDS = 8
+
+
+def with_margin(nbytes: int, place: str) -> int:
+    """A budget to name in a message, which must work when pasted back."""
+    return nbytes + _JITTER_BYTES + -nbytes % MiB if place == HOST else nbytes
+
+
+def choose_layout(
+    blueprints: Sequence[Blueprint],
+    capacities: Mapping[str, int],
+    room: Callable[[], int],
+    start: Callable[[], Mapping[str, Budget]],
+) -> Layout:
+    """Whole models if they can all stay loaded, and otherwise cut ones.
+
+    `start` loads the engines and measures the floors. It is put off, so that preparing has that memory too.
+    """
+    whole = None
+    if all(_could_stay(blueprints, place, capacity, room) for place, capacity in capacities.items()):
+        with suppress(TooLargeToPrepare):
+            whole = [each.request(cut=False, room=room) for each in blueprints]
+    if whole is not None and not _share_weights(whole) and (layout := fit(whole, start())):
+        if layout.resident >= layout.budgets.keys() and layout.lanes == max(each.threads for each in whole):
+            return layout
+    cut = [each.request(cut=True, room=room) for each in blueprints]
+    budgets = start()
+    if layout := fit(cut, budgets) or (fit(whole, budgets) if whole else None):
+        return layout
+    lean = leanest(cut, budgets)
+    place = next(place for place, budget in budgets.items() if lean.committed(place) > budget.capacity)
+    smallest = with_margin(lean.committed(place), place)
+    where = "" if place == HOST else f" on {place}"
+    message = f"{format_size(budgets[place].capacity)}{where} is too little for this pipeline"
+    raise BudgetError(f"{message}; the smallest budget that works is {format_size(smallest)}", smallest, place)
+
+
+def _could_stay(blueprints: Sequence[Blueprint], place: str, capacity: int, room: Callable[[], int]) -> bool:
+    weights = {digest: nbytes for each in blueprints for digest, nbytes in each.weight_bytes(place).items()}
+    return sum(weights.values()) <= (room() - _ENGINE_BYTES if place == HOST else capacity)
+
+
+def _share_weights(requests: Sequence[Request]) -> bool:
+    """Different models with weights in common are better cut, since they then have segments in common."""
+    models = {facts.segments[0].key: facts for request in requests for facts in request.priced.facts.values()}
+    counts = Counter(digest for facts in models.values() for digest in facts.digests)
+    return any(count > 1 for count in counts.values())
+
+
+def item_need(plan: Plan, item: Mapping[str, Type], budgets: Mapping[str, Budget], place: str) -> int:
+    """What an item with inputs of these types needs when it is alone, besides the fixed bytes that cannot give way."""
+    priced = price(plan.graph, lambda model, _: plan.priced.facts[model], item)
+    alone = leanest([Request(priced, 1)], budgets)
+    return alone.plans[0].claims.get(place, 0) + alone.fixed[place].get(WORK, 0)
+
+
+def firm_bytes(layout: Layout, place: str) -> int:
+    return sum(layout.fixed[place].values()) - layout.fixed[place].get(WORK, 0)
+
+
+def refuse_item(layout: Layout, plan: Plan, place: str, seen_need: int, inputs: Mapping[str, object]) -> BudgetError:
+    """`seen_need` is what the item had asked for when it was stopped. Later steps may need more."""
+    need = seen_need
+    with suppress(TightropeError):
+        intakes = (step for step in plan.graph.steps if isinstance(step, Call))
+        item = {step.name: step.op.peek(inputs[step.name]) for step in intakes if isinstance(step.op, Intake)}
+        need = max(need, item_need(plan, item, layout.budgets, place))
+    requests = [Request(each.priced, each.threads) for each in layout.plans]
+    smallest = firm_bytes(layout, place) + need
+    for _ in range(_ROUNDS):  # A larger budget is laid out differently, and may hold more back.
+        budget = replace(layout.budgets[place], capacity=with_margin(smallest, place))
+        larger = fit(requests, {**layout.budgets, place: budget}) or layout
+        if firm_bytes(larger, place) + need <= smallest:
+            break
+        smallest = firm_bytes(larger, place) + need
+    smallest = with_margin(smallest, place)
+    where = "" if place == HOST else f" on {place}"
+    has_photo = any(isinstance(step, Call) and isinstance(step.op, TakeImage) for step in plan.graph.steps)
+    hint = "; `max_side` on the decode node makes photos need less" if has_photo else ""
+    have = format_size(layout.budgets[place].capacity)
+    message = f"this item is too large for {have}{where}: it needs a budget of {format_size(smallest)}{hint}"
+    return BudgetError(message, smallest, place)

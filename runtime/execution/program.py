@@ -1,0 +1,130 @@
+"""A plan, joined to the models, pools and backends that carry it out."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tightrope.runtime.execution.stats import Stats
+from tightrope.runtime.memory.pool import Weights
+from tightrope.runtime.memory.workspace import Workspace
+from tightrope.runtime.planning.eviction import Cycle
+from tightrope.runtime.planning.graph import BackendKey, Call, Copy, Infer, Loop, Step, phases, walk
+from tightrope.runtime.planning.plan import Layout, Plan
+from tightrope.schemas.errors import BudgetError
+from tightrope.schemas.facts import Segment
+
+Phase = tuple[Call, ...] | Infer | Copy | Loop
+
+_LOAD_SHARE = 0.02  # Windows widen until loading takes no more of their time than this.
+_SLOW_BYTES_PER_SECOND = 3e9  # Mapping pages that are in the page cache is several times faster.
+_LONELY_WINDOWS = 3
+_QUICK_SECONDS = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Crew:
+    """A plan's weights, opened for one number of threads."""
+
+    weights: Mapping[str, Sequence[Weights]]  # By model.
+    staying: Mapping[str, frozenset[Weights]]  # By place.
+    cycle: Cycle[Weights]
+
+
+@dataclass(slots=True)
+class Tally:
+    """What one window did. It is added to the program's figures once, to keep locks off the hot path."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    loads: list[str] = field(default_factory=list)
+    load_seconds: float = 0.0
+    load_bytes: int = 0
+    copied: list[tuple[bool, int]] = field(default_factory=list)  # Whether to the host, and how much.
+
+
+class Program:
+    """It lasts as long as its pipeline. `install` is called, with no window running, whenever the layout changes."""
+
+    plan: Plan
+    layout: Layout
+    crew: Crew  # For a lane among others.
+    solo: Crew  # For a window that has all the cores.
+    workspaces: Mapping[BackendKey, Workspace]
+
+    def __init__(self, explain: Callable[[Program, str, int, Mapping[str, object]], BudgetError]) -> None:
+        self.explain = explain
+        self.stats = Stats()
+        self.lock = threading.Lock()
+        self.is_closed = False
+        self.running = 0
+        self.window = 1
+        self.is_quick = False  # Quick enough to run on the caller's thread, where Ctrl-C cannot interrupt an engine.
+        self.reads_ahead = False
+        self.lonely_windows = 0
+        self.learned_work: dict[tuple[str, int], int] = {}  # By model and size bucket, where the estimate fell short.
+        self.accepted: set[tuple[object, ...]] = set()  # Input types that a model is known to take.
+        self._windows = 0
+
+    def install(
+        self,
+        plan: Plan,
+        layout: Layout,
+        workspaces: Mapping[BackendKey, Workspace],
+        weights_for: Callable[[str, Segment, int], Weights],
+    ) -> None:
+        self.plan, self.layout, self.workspaces = plan, layout, workspaces
+        self.lanes = min(layout.lanes, plan.threads)
+        graph = plan.graph
+        blocks: list[Sequence[Step]] = [graph.steps, *(s.steps for s in walk(graph.steps) if isinstance(s, Loop))]
+        self.phases: dict[int, tuple[Phase, ...]] = {id(steps): tuple(phases(steps)) for steps in blocks}
+        uses = [(need.step, need.model, need.segment) for need in plan.needs if need.model and need.segment]
+        self.positions: dict[int, int] = {}  # Of each infer step's first segment, in the cycle.
+        for position, (step, _, _) in enumerate(uses):
+            self.positions.setdefault(id(step), position)
+
+        def crew(threads: int) -> Crew:
+            weights = {
+                model: [weights_for(model, segment, threads) for segment in facts.segments]
+                for model, facts in plan.priced.facts.items()
+            }
+            staying = {
+                place: frozenset(
+                    each for model in weights if graph.placements[model].place == place for each in weights[model]
+                )
+                for place in layout.resident
+            }
+            return Crew(weights, staying, Cycle([weights_for(model, segment, threads) for _, model, segment in uses]))
+
+        self.crew = crew(plan.threads // self.lanes)
+        self.solo = crew(plan.threads) if layout.has_solo else self.crew
+        batch = max((use.spec.batch or 1 for use in graph.models.values()), default=1)
+        self.window = min(plan.pace.window, max(batch, 2))
+
+    def goes_solo(self, *, is_bulk: bool, has_company: bool) -> bool:
+        """Opening the other set of sessions takes time, so a pipeline that has had company must be alone for a while."""
+        if has_company:
+            self.lonely_windows = -_LONELY_WINDOWS
+            return False
+        self.lonely_windows += 1
+        return self.lonely_windows > (_LONELY_WINDOWS if is_bulk else 0)
+
+    def record(self, tally: Tally, rows: int, seconds: float) -> None:
+        with self.lock:
+            stats = self.stats
+            for name, spent in tally.seconds.items():
+                stats.seconds[name] = stats.seconds.get(name, 0.0) + spent
+            for to_host, nbytes in tally.copied:
+                stats.copies += 1
+                stats.bytes_to_host += nbytes * to_host
+                stats.bytes_to_device += nbytes * (not to_host)
+            self.is_quick = seconds < _QUICK_SECONDS
+            self._windows += 1
+            if not tally.loads:
+                return
+            stats.loads.update(tally.loads)
+            stats.load_seconds += tally.load_seconds
+            if self._windows > self.lanes:  # The first windows also open the sessions.
+                self.reads_ahead |= tally.load_bytes < tally.load_seconds * _SLOW_BYTES_PER_SECOND
+                if rows >= self.window and tally.load_seconds > _LOAD_SHARE * seconds:
+                    self.window = min(self.plan.pace.window, 2 * self.window)

@@ -1,0 +1,59 @@
+"""A row is an item, or an element of one. Skipping, failing and cancelling all just take rows out of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tightrope.runtime.execution.task import Task
+from tightrope.runtime.planning.graph import Read
+from tightrope.schemas.errors import InputError
+from tightrope.schemas.values import Image, Record, type_of
+
+
+class Row:
+    __slots__ = ("sizes", "task", "values")
+
+    def __init__(self, task: Task, values: dict[int, Any]) -> None:
+        self.task = task
+        self.values = values
+        self.sizes: dict[int, int] = {}  # Of the values that this row pays for.
+
+    def passes(self, guards: Sequence[int]) -> bool:
+        return self.task.is_live and (not guards or all(map(self.values.get, guards)))
+
+    def get(self, read: Read) -> Any:
+        value = self.values.get(read.slot)
+        for part in read.path:
+            if value is None:
+                break
+            value = _part_of(value, part)
+        return value
+
+
+def _part_of(value: Any, part: str | int) -> Any:
+    """An index past the end is null, since how many things a model finds is up to the picture."""
+    if isinstance(value, Mapping):
+        if str(part) not in value:
+            raise InputError(f"there is no field {str(part)!r} in {type_of(value)}")
+        return value[str(part)]
+    if isinstance(part, int) and isinstance(value, list | tuple):
+        return value[part] if -len(value) <= part < len(value) else None
+    if isinstance(part, int) and isinstance(value, np.ndarray) and value.ndim:
+        return np.array(value[part]) if -len(value) <= part < len(value) else None
+    raise InputError(f"there is no {part!r} in {type_of(value)}")
+
+
+def exported(value: Any) -> Any:
+    """A value that the caller may keep and change. Read-only arrays are borrowed, or belong to the pipeline."""
+    if isinstance(value, np.ndarray):
+        return value if value.flags.writeable else value.copy()
+    if isinstance(value, str | int | float) or value is None:
+        return value
+    if isinstance(value, Mapping):
+        return Record({name: exported(each) for name, each in value.items()})
+    if isinstance(value, list | tuple):
+        return [exported(each) for each in value]
+    return exported(value.pixels) if isinstance(value, Image) else getattr(value, "name", value)

@@ -1,0 +1,194 @@
+"""A budget, and the pools, models and lanes that the pipelines on it share."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from tightrope.runtime.backends.base import Backend
+from tightrope.runtime.backends.registry import backend_class
+from tightrope.runtime.execution.blueprint import Blueprint
+from tightrope.runtime.execution.budgeting import choose_layout, refuse_item, with_margin
+from tightrope.runtime.execution.program import Program
+from tightrope.runtime.execution.scheduler import Scheduler
+from tightrope.runtime.memory.host import give_back, resident_bytes, usable_bytes
+from tightrope.runtime.memory.pool import Ledger, Pool, Weights
+from tightrope.runtime.memory.workspace import Workspace
+from tightrope.runtime.planning.fit import leanest
+from tightrope.runtime.planning.graph import BackendKey, Call, Graph, walk
+from tightrope.runtime.planning.place import Wishes
+from tightrope.runtime.planning.plan import Budget, Layout
+from tightrope.runtime.planning.verify import verify
+from tightrope.schemas.errors import BudgetError, EngineError, PipelineError
+from tightrope.schemas.facts import HOST, Segment
+from tightrope.schemas.units import MiB
+
+_HEADROOM_BYTES = 2 * MiB  # For what the interpreter and libraries gather as they run.
+_UNLIMITED = 1 << 60
+
+
+class Core:
+    """All of a runtime but its public face."""
+
+    def __init__(
+        self, stated: Mapping[str, int], whole_process: bool, set_aside: int, most_pending: int, most_pending_bytes: int
+    ) -> None:
+        self._stated = stated
+        self._whole_process = whole_process
+        self._floor = _HEADROOM_BYTES + set_aside
+        self._ledger = Ledger()
+        self.pools = {HOST: Pool(HOST, self._ledger)}
+        self.scheduler = Scheduler(self._ledger, self.pools, most_pending, most_pending_bytes)
+        self.completions = ThreadPoolExecutor(thread_name_prefix="tightrope-callback")
+        self._backends: dict[BackendKey, Backend] = {}
+        self._workspaces: dict[BackendKey, Workspace] = {}
+        self._weights: dict[tuple[object, ...], Weights] = {}
+        self._blueprints: dict[Program, Blueprint] = {}
+        self._changing = threading.RLock()
+        self._process = os.getpid()
+        self._counted = 0 if whole_process else None  # Real use, less the pool's own, up to which the floor is counted.
+        self._is_closed = False
+        self.layout: Layout | None = None
+        # Without a budget, a tenth is left for the system and for the page cache.
+        self._host_capacity = stated.get(HOST) or usable_bytes() * 9 // 10 - (0 if whole_process else resident_bytes())
+        atexit.register(self.close)
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise EngineError("a pipeline cannot be used after fork, which leaves its threads behind; load it again")
+
+    def outside_bytes(self) -> int:
+        """Real use that the pool does not explain. Only differences between two readings mean anything."""
+        return resident_bytes() - self.pools[HOST].used
+
+    def _backend(self, key: BackendKey) -> Backend:
+        if key not in self._backends:
+            self._backends[key] = backend_class(key[0])(key[1])
+        return self._backends[key]
+
+    def add(self, graph: Graph, wishes: Wishes, outside_before: int) -> Program:
+        """`outside_before` is `outside_bytes` from before the pipeline was read."""
+        self.check_process()
+        with self._changing:
+            if self._is_closed:
+                raise PipelineError("the runtime is closed")
+            self._counted = 0 if self._counted == 0 else outside_before
+            blueprint, program = Blueprint(graph, wishes, self._backend), Program(self._refuse)
+            blueprints = {**self._blueprints, program: blueprint}
+            with self.scheduler.paused():
+                start = partial(self._start, blueprint)
+                layout = choose_layout(list(blueprints.values()), self._stated, self._room_to_prepare, start)
+                verify(layout)
+                self._blueprints = blueprints
+                self._install(layout)
+            return program
+
+    def _room_to_prepare(self) -> int:
+        """Idle weights make way, since the child's memory counts with ours."""
+        host = self.pools[HOST]
+        if host.is_tight:
+            host.evict()
+        return self._host_capacity - max(host.fixed, self._floor) - max(0, self.outside_bytes() - (self._counted or 0))
+
+    def _start(self, blueprint: Blueprint) -> dict[str, Budget]:
+        for step in walk(blueprint.graph.steps):
+            if isinstance(step, Call):
+                step.op.warm()
+        for key, backend in blueprint.backends.items():
+            if key not in self._workspaces:
+                backend.start()
+                for place in (backend.place, backend.tensor_place):
+                    self.pools.setdefault(place, Pool(place, self._ledger))
+                self._workspaces[key] = Workspace(backend, self.pools[backend.place])
+                self.pools[backend.place].reliefs.append(self._workspaces[key].give_way)
+        give_back(0)
+        now = self.outside_bytes()
+        self._floor += max(0, now - (self._counted or 0))
+        self._counted = now
+        budgets = {place: Budget(self._stated.get(place, _UNLIMITED), place in self._stated, 0) for place in self.pools}
+        return budgets | {HOST: Budget(self._host_capacity, HOST in self._stated, self._floor)}
+
+    def _install(self, layout: Layout) -> None:
+        self.layout = layout
+        self.scheduler.lanes = layout.lanes
+        for (program, _), plan in zip(self._blueprints.items(), layout.plans, strict=True):
+            workspaces = {each.backend: self._workspaces[each.backend] for each in plan.graph.placements.values()}
+            program.install(plan, layout, workspaces, partial(self._weights_for, program))
+        self._close_unused()
+        for key, workspace in self._workspaces.items():
+            workspace.plan(layout.work.get(key, 0))
+        for place, pool in self.pools.items():
+            fixed = sum(layout.fixed[place].values())
+            pool.capacity, pool.lanes = layout.budgets[place].capacity, layout.lanes
+            pool.planned = layout.committed(place) - fixed
+            pool.add_fixed(fixed + pool.lent - pool.fixed)
+        self.pools[HOST].measure = resident_bytes if self._whole_process else None
+
+    def _weights_for(self, program: Program, model: str, segment: Segment, threads: int) -> Weights:
+        placement = program.plan.graph.placements[model]
+        threads = threads if placement.place == HOST else 1  # On a device, all lanes share one copy.
+        key = (placement.backend, segment.key, threads, placement.settings.cores)
+        if key not in self._weights:
+            file = program.plan.graph.models[model].source.file
+            opened = self._backends[placement.backend].open(file, segment, placement.settings, threads)
+            self._weights[key] = Weights(opened, segment.weight_bytes, lambda: program.stats.unloads.update((model,)))
+        return self._weights[key]
+
+    def _close_unused(self) -> None:
+        crews = (crew for program in self._blueprints for crew in (program.crew, program.solo))
+        used = {weights for crew in crews for model in crew.weights.values() for weights in model}
+        for key, weights in list(self._weights.items()):
+            if weights not in used:
+                weights.on_unload = lambda: None
+                for pool in self.pools.values():
+                    pool.evict((weights,))
+                self._weights.pop(key).model.close()
+
+    def _refuse(self, program: Program, place: str, needed: int, inputs: Mapping[str, object]) -> BudgetError:
+        work = sum(each.size for each in self._workspaces.values() if each.backend.place == place)
+        return refuse_item(program.layout, program.plan, place, needed + work + self.pools[place].lent, inputs)
+
+    def smallest(self) -> dict[str, int]:
+        """By place, the least that would run all these pipelines. It may have to prepare their models cut."""
+        with self._changing:
+            assert self.layout
+            cut = [each.request(cut=True, room=self._room_to_prepare) for each in self._blueprints.values()]
+            lean = leanest(cut, self.layout.budgets)
+            return {place: with_margin(lean.committed(place), place) for place in lean.budgets}
+
+    def digests(self, program: Program) -> Mapping[str, str]:
+        return self._blueprints[program].digests
+
+    def remove(self, program: Program) -> None:
+        if os.getpid() != self._process:
+            return
+        self.scheduler.retire(program)
+        with self._changing:
+            if self._blueprints.pop(program, None):
+                self._close_unused()
+
+    def trim(self) -> None:
+        for pool in self.pools.values():
+            pool.evict()
+        for workspace in list(self._workspaces.values()):
+            workspace.backend.release_work()
+        give_back(0)
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._changing:
+            if self._is_closed:
+                return
+            self._is_closed = True
+            for program in list(self._blueprints):
+                self.remove(program)
+            self.scheduler.close()
+            self.completions.shutdown(wait=False)
+            for key in self._workspaces:
+                self._backends[key].close()
+            atexit.unregister(self.close)

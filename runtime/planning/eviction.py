@@ -1,0 +1,35 @@
+"""Which idle weights go: those needed furthest ahead. Plans are cycles, on which least-recently-used always misses."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Cycle(Generic[K]):
+    """The order in which a plan uses segments, over and over."""
+
+    def __init__(self, uses: Sequence[K]) -> None:
+        self._uses = uses
+        self._positions: dict[K, list[int]] = defaultdict(list)
+        for position, key in enumerate(uses):
+            self._positions[key].append(position)
+
+    def wait(self, key: K, now: int) -> float:
+        positions = self._positions.get(key)
+        if not positions:
+            return math.inf
+        return (positions[bisect_left(positions, now) % len(positions)] - now) % len(self._uses)
+
+    def after(self, now: int, count: int) -> list[K]:
+        return [self._uses[(now + ahead) % len(self._uses)] for ahead in range(1, count + 1)]
+
+
+def victim(idle: Iterable[K], lanes: Sequence[tuple[Cycle[K], int]]) -> K | None:
+    """`lanes` says where each running window is. Among equals the first goes, so list the oldest first."""
+    return max(idle, key=lambda key: min((cycle.wait(key, now) for cycle, now in lanes), default=0), default=None)

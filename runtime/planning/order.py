@@ -1,0 +1,62 @@
+"""The order in which a block's nodes can be checked, and the cycles that prevent one."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from tightrope.nodes.conditions import parse_condition
+from tightrope.schemas.spec import NodeSpec, Reference, Wiring
+
+
+def references_in(wiring: Wiring | None) -> list[Reference]:
+    if isinstance(wiring, dict):
+        return list(wiring.values())
+    return [] if wiring is None else wiring if isinstance(wiring, list) else [wiring]
+
+
+def head_of(reference: str) -> str:
+    return reference.partition(".")[0]
+
+
+def _heads(*parts: Wiring | None) -> set[str]:
+    return {head_of(each) for wiring in parts for each in references_in(wiring) if isinstance(each, str)}
+
+
+def _in_condition(condition: str | bool | None) -> list[Reference]:
+    with suppress(ValueError):  # Reported when the node is checked.
+        return list(parse_condition(condition).references) if isinstance(condition, str) else []
+    return []
+
+
+def names_read(node: NodeSpec) -> set[str]:
+    """The names outside the node that it mentions."""
+    inner = _heads(node.outputs, _in_condition(node.keep)).union(*map(names_read, node.nodes.values()))
+    outer = _heads(node.wiring, node.otherwise, node.for_each, _in_condition(node.when))
+    return outer | (inner - {node.element, *node.nodes})
+
+
+def in_order(reads: Mapping[str, set[str]]) -> tuple[list[str], list[list[str]]]:
+    """The names that can be ordered, and one cycle through each knot of those that cannot."""
+    position = {name: index for index, name in enumerate(reads)}
+    links = {name: sorted(position.keys() & used, key=position.__getitem__) for name, used in reads.items()}
+    if all(position[other] < position[name] for name, used in links.items() for other in used):
+        return list(reads), []
+    try:
+        return list(graphlib.TopologicalSorter(links).static_order()), []
+    except graphlib.CycleError:
+        cycles = dict(_cycles(links, position))
+    knotted = set().union(*cycles)
+    rest, _ = in_order({name: used for name, used in reads.items() if name not in knotted})
+    return rest, sorted(cycles.values(), key=lambda cycle: position[cycle[0]])
+
+
+def _cycles(links: Mapping[str, list[str]], position: Mapping[str, int]) -> Iterator[tuple[frozenset[str], list[str]]]:
+    import networkx as nx  # It costs 16 MiB, so only a pipeline that is about to be refused pays for it.
+
+    graph: nx.DiGraph[str] = nx.DiGraph(links)
+    for knot in nx.strongly_connected_components(graph):
+        first = min(knot, key=position.__getitem__)
+        if len(knot) > 1 or first in links[first]:
+            yield frozenset(knot), [edge[0] for edge in nx.find_cycle(graph.subgraph(knot), first)]

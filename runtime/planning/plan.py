@@ -1,0 +1,87 @@
+"""What planning gives the executor. Frozen: a new budget or another pipeline makes a new one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tightrope.runtime.planning.graph import BackendKey, Graph, Step
+from tightrope.runtime.planning.price import Priced
+from tightrope.schemas.facts import Segment
+from tightrope.schemas.units import KiB
+
+# Room in every window for rows, lists and records that come out a little larger than their types say.
+SLACK_BYTES = 256 * KiB
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """How many items a window takes, and how many elements of a loop go through its body together."""
+
+    window: int = 1
+    width: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What cannot be evicted while one step, or one segment of a model, runs in one lane."""
+
+    step: Step
+    depth: int  # How many loops it is in.
+    values: Mapping[str, int]  # By place: live values and scratch.
+    model: str | None = None
+    segment: Segment | None = None
+    work_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One pipeline's share of a layout."""
+
+    priced: Priced
+    threads: int
+    pace: Pace
+    needs: tuple[Need, ...]
+    claims: Mapping[str, int]  # By place: what a window claims before it starts, besides weights that stay.
+
+    @property
+    def graph(self) -> Graph:
+        return self.priced.graph
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """The bytes in one place."""
+
+    capacity: int
+    is_stated: bool
+    floor: int  # Taken before any model is loaded: the interpreter and libraries, or a device's context.
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How all the pipelines on a runtime share its budgets. A lane runs one window at a time."""
+
+    plans: tuple[Plan, ...]
+    budgets: Mapping[str, Budget]
+    lanes: int
+    has_solo: bool  # An item that is alone may use all cores, through a second session of each segment.
+    resident: frozenset[str]  # The places where all weights stay loaded.
+    fixed: Mapping[str, Mapping[str, int]]  # By place, then by what it is for.
+    work: Mapping[BackendKey, int]  # Also in `fixed`.
+    weights: Mapping[str, int]  # By place, each segment counted once.
+    queue_bytes: int  # Also in `fixed`.
+
+    def committed(self, place: str) -> int:
+        """The bytes that must be there. The rest of the budget is a cache for weights."""
+        lanes = self.lanes * max((plan.claims.get(place, 0) for plan in self.plans), default=0)
+        return sum(self.fixed[place].values()) + lanes + (self.weights[place] if place in self.resident else 0)
+
+    def fits(self) -> bool:
+        return all(self.committed(place) <= budget.capacity for place, budget in self.budgets.items())
+
+    def peak(self, place: str) -> int:
+        """With every weight cached that can be."""
+        sessions = 2 if self.has_solo and place == "host" else 1
+        cached = self.weights[place] * (sessions - (place in self.resident))
+        return min(self.budgets[place].capacity, self.committed(place) + cached)

@@ -1,0 +1,97 @@
+"""What each input of a model accepts from one item. Checking and running both ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tightrope.schemas.dtypes import DTYPES
+from tightrope.schemas.errors import did_you_mean
+from tightrope.schemas.signature import Signature
+from tightrope.schemas.spec import ModelSpec, sizes_of
+from tightrope.schemas.types import TensorType
+
+_TYPICAL_AXIS = 64  # A multiple of the strides that convolutional models insist on.
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    type: TensorType  # For one item: axis 0 is free if items are joined along it.
+    bounds: tuple[Sequence[int] | None, ...] | None = None  # From `shapes`.
+    joined: bool = False
+    batches: tuple[int, ...] = ()  # If joined, and the model takes only some sizes of batch: those, rising.
+
+    def complaint(self, given: TensorType) -> str | None:
+        """Why the model cannot take `given`, and what would fix it."""
+        wanted = self.type
+        if not TensorType(given.dtype).agrees_with(TensorType(wanted.dtype)):
+            return f"; set `dtype: {wanted.dtype}` on the node that makes it, or add a `cast` node"
+        if not given.agrees_with(wanted):
+            return _shape_hint(given, wanted)
+        for axis, (size, allowed) in enumerate(zip(given.shape or (), self.bounds or (), strict=False)):
+            if size is not None and allowed is not None and size not in allowed:
+                shown = f"{allowed[0]}..{allowed[-1]}" if isinstance(allowed, range) else str(list(allowed))
+                return f", with axis {axis} in {shown}; resize or pad it, or widen the model's `shapes`"
+        return None
+
+    def example(self, checked: TensorType, priced: TensorType) -> TensorType:
+        """A type to plan for: the largest that `shapes` allows, wherever the pipeline does not fix a size."""
+        known = [each.shape for each in (self.type, checked, priced) if each.shape is not None]
+        rank = len(self.bounds) if self.bounds is not None else len(known[0]) if known else 1
+        bounds = self.bounds or (None,) * rank
+
+        def size(axis: int) -> int:
+            fixed, sure, typical = (
+                each.shape[axis] if each.shape is not None and len(each.shape) == rank else None
+                for each in (self.type, checked, priced)
+            )
+            allowed = bounds[axis]
+            return fixed or sure or (allowed[-1] if allowed else typical or (_TYPICAL_AXIS if axis else 1))
+
+        return TensorType(self.type.dtype or priced.dtype or "float32", tuple(map(size, range(rank))))
+
+
+def _shape_hint(given: TensorType, wanted: TensorType) -> str:
+    have, want = given.shape or (), wanted.shape or ()
+    if len(have) == len(want) == 4:
+        for layout, order in (("nhwc", (0, 2, 3, 1)), ("nchw", (0, 3, 1, 2))):
+            if TensorType(shape=tuple(have[axis] for axis in order)).agrees_with(wanted):
+                return f"; set `layout: {layout}` on the normalize node"
+    if have and want and TensorType(shape=have[1:]).agrees_with(TensorType(shape=want[1:])):
+        return f"; if axis 0 is a batch, set `batch: {want[0]}` on the model"
+    if len(have) == len(want) == 4 and have[1] == want[1] == 3 and want[2] and want[3]:
+        return f"; resize or crop the image to {want[2]}x{want[3]}"
+    return ""
+
+
+def ports_of(spec: ModelSpec, signature: Signature) -> dict[str, Port]:
+    """Raises ValueError if the spec does not suit the model."""
+    for name, declared in (*signature.inputs.items(), *signature.outputs.items()):
+        if declared.dtype not in (None, *DTYPES):
+            side = "input" if name in signature.inputs else "output"
+            raise ValueError(
+                f"its {side} {name!r} is of type {declared.dtype}; export it with only tensors of {', '.join(DTYPES)}"
+            )
+    for name in spec.shapes.keys() - signature.inputs.keys():
+        raise ValueError(f"`shapes` names {name!r}, which is not an input{did_you_mean(name, signature.inputs)}")
+    ports = {name: _port(name, declared, spec) for name, declared in signature.inputs.items()}
+    if spec.batch and not any(port.joined for port in ports.values()):
+        raise ValueError(f"`batch: {spec.batch}` needs an input whose axis 0 is dynamic or {spec.batch}")
+    return ports
+
+
+def _port(name: str, declared: TensorType, spec: ModelSpec) -> Port:
+    shape: tuple[int | None, ...] | None = declared.shape
+    bounds: list[Sequence[int] | None] | None = None
+    if name in spec.shapes:
+        allowed = [sizes_of(axis) for axis in spec.shapes[name]]
+        fixed = declared.shape if declared.shape is not None else (None,) * len(allowed)
+        if len(fixed) != len(allowed) or any(a and a not in b for a, b in zip(fixed, allowed, strict=True)):
+            raise ValueError(f"`shapes` gives {name!r} as {list(spec.shapes[name])}, but the model takes {declared}")
+        shape = tuple(size or (each[0] if len(each) == 1 else None) for size, each in zip(fixed, allowed, strict=True))
+        bounds = list(allowed)
+    if not spec.batch or not shape or not declared.shape or declared.shape[0] not in (None, spec.batch):
+        return Port(TensorType(declared.dtype, shape), None if bounds is None else tuple(bounds))
+    gears = bounds[0] if bounds else None
+    batches = (spec.batch,) if declared.shape[0] else gears if isinstance(gears, tuple) and len(gears) > 1 else ()
+    return Port(TensorType(declared.dtype, (None, *shape[1:])), (None, *bounds[1:]) if bounds else None, True, batches)
