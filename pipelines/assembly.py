@@ -27,7 +27,7 @@ class Files:
         self._sources: dict[tuple[object, ...], Source] = {}
 
     def model(self, name: str, spec: ModelSpec, folder: Path) -> Source:
-        key = (spec.path, spec.data, spec.entry, spec.engine, spec.cache, folder)
+        key = (spec.path, spec.data, spec.entry, spec.engine, spec.python, spec.cache, folder)
         if key not in self._sources:
             self._sources[key] = sources.resolve(name, spec, folder)
         return self._sources[key]

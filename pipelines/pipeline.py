@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from tightrope.assembly import Files, check, documents_in
 from tightrope.budget import Memory, Runtime, by_place
 from tightrope.loading import load
+from tightrope.precision import with_precisions
 from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.execution.task import StreamState, Task
 from tightrope.runtime.memory.host import resident_bytes
@@ -42,6 +43,7 @@ class Pipeline(Submitter):
         memory: Memory = None,
         device: str | None = None,
         precision: Precision | None = None,
+        calibrate: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         set: Mapping[str, Any] | None = None,
         runtime: Runtime | None = None,
@@ -60,9 +62,8 @@ class Pipeline(Submitter):
         limits: dict[str, Any] = {} if max_pending is None else {"max_pending": max_pending}
         self._core = (runtime or Runtime(self._document.spec.memory | by_place(memory), **limits))._core
         try:
-            self._program = self._core.add(
-                graph, Wishes(device, precision, threads, self._document.spec.devices), before
-            )
+            wishes = Wishes(device, precision, threads, self._document.spec.devices)
+            self._program = self._core.add(with_precisions(graph, wishes, calibrate, self._core), wishes, before)
         except BaseException:
             if runtime is None:
                 self._core.close()
@@ -126,7 +127,7 @@ class Stream(Submitter):
         loans = [(self._core.pools[graph.place_of(each.slot)], each.type.nbytes) for each in graph.states]
         for pool, nbytes in loans:
             pool.lend(nbytes, insist=True)
-        self._repay = lambda: [pool.lend(-nbytes) for pool, nbytes in loans]
+        self._repay: Callable[[], object] = lambda: [pool.lend(-nbytes) for pool, nbytes in loans]
         self._finalizer = weakref.finalize(self, _on_another_thread, self._repay)
         self._finalizer.atexit = False
 
@@ -149,5 +150,5 @@ def _on_another_thread(clean_up: Callable[[], object]) -> None:
 
 def _content_of(spec: PipelineSpec) -> object:
     """Only what was stated, so that a later release's new defaults do not change it. Models count by their digests."""
-    unimportant = {"memory": True, "devices": True, "models": {"__all__": {"path", "data", "variant"}}}
+    unimportant: dict[str, Any] = {"memory": True, "devices": True, "models": {"__all__": {"path", "data", "variant"}}}
     return list(spec.nodes), spec.model_dump(exclude=unimportant, exclude_defaults=True, by_alias=True)

@@ -117,6 +117,8 @@ class ModelSpec(_Spec):
     entry: str | None = None
     """Which model, in a file that packs several."""
     engine: str | None = None
+    python: Location | None = None
+    """Run the engine in a worker under this interpreter."""
     device: str | None = None
     precision: Precision | None = None
     batch: PositiveInt | None = None

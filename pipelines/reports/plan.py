@@ -89,7 +89,8 @@ class PlanReport:
         yield f"lanes: {self.lanes}; threads in each: {self.threads}; window: up to {self.window}; {weights}"
         for where, peak in self.peak_bytes.items():
             budget = f" of {format_size(self.budget_bytes[where])}" if where in self.budget_bytes else ""
-            yield f"{where}: peak {format_size(peak)}{budget}; smallest budget {format_size(self.smallest_bytes[where])}"
+            smallest = format_size(self.smallest_bytes[where])
+            yield f"{where}: peak {format_size(peak)}{budget}; smallest budget {smallest}"
             if parts := [f"{what} {format_size(nbytes)}" for what, nbytes in self.fixed_bytes[where].items() if nbytes]:
                 yield f"  fixed: {', '.join(parts)}"
         yield self.dominant

@@ -23,6 +23,9 @@ class Caller(Protocol):
     def allow(self, nbytes: int) -> None:
         """Call once, before allocating the outputs. Let what it raises pass."""
 
+    def copy_out(self, arrays: Sequence[Array]) -> list[Array]:
+        """In place of `allow`, for outputs on the host: copies that outlive the engine's own buffers."""
+
     def on_cancel(self, stop: Callable[[], None]) -> None:
         """Give a way to stop this run from another thread."""
 
@@ -33,8 +36,20 @@ class Inspection:
     weight_files: Mapping[str, int] = field(default_factory=dict)  # Other files it needs, and their least sizes.
 
 
+@dataclass(frozen=True, slots=True)
+class Device:
+    name: str  # As a pipeline spells it, such as cuda:0.
+    description: str = ""
+    memory_bytes: int | None = None
+    shares_ram: bool = False
+    is_software: bool = False  # It computes on the CPU, so `auto` never picks it.
+
+
 class Model(ABC):
     """One segment on one device. The pool never loads or unloads it during a run; runs may overlap each other."""
+
+    must_open: bool = False
+    """Whether the next `load` or `run` will take the segment's `open_bytes`."""
 
     @abstractmethod
     def load(self) -> None: ...
@@ -72,6 +87,11 @@ class Backend(ABC):
         return self.place
 
     @classmethod
+    def devices(cls) -> list[Device]:
+        """Those that are present. It may import the engine, and raises EngineError if that is missing."""
+        return [Device("cpu")]
+
+    @classmethod
     @abstractmethod
     def inspect(cls, file: ModelFile) -> Inspection:
         """Reads no weights."""
@@ -92,6 +112,12 @@ class Backend(ABC):
     @abstractmethod
     def open(self, file: ModelFile, segment: Segment, settings: Settings, threads: int) -> Model:
         """Takes no memory until `load`."""
+
+    def grant(self, nbytes: int) -> None:  # noqa: B027
+        """The most that the plan puts in `place`, for an engine that takes its memory as one slab.
+
+        It is called before `resize_work` whenever the plan changes, while nothing runs.
+        """
 
     def resize_work(self, nbytes: int) -> None:  # noqa: B027
         """Set the size of the work block that this backend's runs share. None of them is running."""

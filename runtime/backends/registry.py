@@ -9,8 +9,11 @@ from tightrope.runtime.backends.base import Backend
 from tightrope.schemas.errors import PipelineError, did_you_mean
 
 DEFAULT_ENGINE = "onnxruntime"
-_BUILT_IN = {DEFAULT_ENGINE: "tightrope.runtime.backends.ort.backend:OrtBackend"}
-_BY_SUFFIX = {".onnx": DEFAULT_ENGINE}
+_BUILT_IN = {
+    DEFAULT_ENGINE: "tightrope.runtime.backends.ort.backend:OrtBackend",
+    "openvino": "tightrope.runtime.backends.openvino.backend:OpenVinoBackend",
+}
+_BY_SUFFIX = {".onnx": DEFAULT_ENGINE, ".xml": "openvino"}
 
 
 def _installed() -> dict[str, str]:

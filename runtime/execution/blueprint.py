@@ -1,9 +1,8 @@
-"""A checked pipeline, ready to be priced with its models whole or cut. Each variant is prepared when first asked for."""
+"""A checked pipeline, to be priced with its models whole or cut. Each variant is prepared when first asked for."""
 
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Mapping
 
 from tightrope.runtime.backends.base import Backend
@@ -20,7 +19,7 @@ from tightrope.schemas.facts import Job, ModelFacts, Probe
 from tightrope.schemas.spec import DeviceSpec
 from tightrope.schemas.units import MiB, format_size
 
-SEGMENT_BYTES = int(os.environ.get("SEG", 10)) * MiB
+SEGMENT_BYTES = 10 * MiB
 _CHILD_BYTES = 80 * MiB  # The prepare child, before it holds any weights.
 _COPIES_WHILE_PREPARING = 3  # The weights as given, optimised and packed.
 _log = logging.getLogger("tightrope")

@@ -42,9 +42,9 @@ def choose_layout(
     if all(_could_stay(blueprints, place, capacity, room) for place, capacity in capacities.items()):
         with suppress(TooLargeToPrepare):
             whole = [each.request(cut=False, room=room) for each in blueprints]
-    if whole is not None and not _share_weights(whole) and (layout := fit(whole, start())):
-        if layout.resident >= layout.budgets.keys() and layout.lanes == max(each.threads for each in whole):
-            return layout
+    layout = fit(whole, start()) if whole and not _share_weights(whole) else None
+    if layout and layout.resident >= layout.budgets.keys() and layout.lanes == max(p.threads for p in layout.plans):
+        return layout
     cut = [each.request(cut=True, room=room) for each in blueprints]
     budgets = start()
     if layout := fit(cut, budgets) or (fit(whole, budgets) if whole else None):
@@ -73,7 +73,7 @@ def item_need(plan: Plan, item: Mapping[str, Type], budgets: Mapping[str, Budget
     """What an item with inputs of these types needs when it is alone, besides the fixed bytes that cannot give way."""
     priced = price(plan.graph, lambda model, _: plan.priced.facts[model], item)
     alone = leanest([Request(priced, 1)], budgets)
-    return alone.plans[0].claims.get(place, 0) + alone.fixed[place].get(WORK, 0)
+    return alone.committed(place) - firm_bytes(alone, place)
 
 
 def firm_bytes(layout: Layout, place: str) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.execution import batching
 from tightrope.runtime.execution.batching import Part
 from tightrope.runtime.execution.rows import Row
+from tightrope.runtime.memory.pages import Pages, copy_into, deserves_pages, pages_of
 from tightrope.runtime.memory.pool import Claim, Shortage, Weights
 from tightrope.runtime.planning.graph import Infer
 from tightrope.runtime.planning.needs import batch_of, last_reader_of_inputs
@@ -22,13 +24,14 @@ from tightrope.schemas.errors import InputError
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.units import KiB
-from tightrope.schemas.values import Typed, size_of, type_of
+from tightrope.schemas.values import Array, Typed, size_of, type_of
 
 if TYPE_CHECKING:
     from tightrope.runtime.execution.window import Window
 
 _BUCKETS_PER_DOUBLING = 4
 _MOST_ACCEPTED = 1024
+_NOTHING = nullcontext()
 
 
 class _OutputsMustWait(Exception):
@@ -39,9 +42,10 @@ class _OutputsMustWait(Exception):
 class _Run:
     """One row, or one batch, on its way through the segments. The backend sees it as its caller."""
 
-    __slots__ = ("_claim", "_paid", "fed_bytes", "is_live", "parts", "sizes", "tensors")
+    __slots__ = ("_claim", "_paid", "fed_bytes", "is_live", "parts", "sizes", "tensors", "wants_pages")
 
     def __init__(self, parts: Sequence[Part], claim: Claim, fed_bytes: int) -> None:
+        self.wants_pages = False
         self.parts = parts
         self.fed_bytes = fed_bytes
         self.is_live = True
@@ -64,6 +68,18 @@ class _Run:
         except Shortage:
             raise _OutputsMustWait(nbytes) from None
 
+    def copy_out(self, arrays: Sequence[Array]) -> list[Array]:
+        large = [each for each in arrays if deserves_pages(each)] if self.wants_pages else []
+        pages: dict[int, Pages | None] = {}
+        try:
+            for each in large:
+                pages[id(each)] = self._claim.reserve_pages(each.nbytes)
+                self._paid += each.nbytes
+        except Shortage:
+            raise _OutputsMustWait(sum(each.nbytes for each in arrays)) from None
+        self.allow(sum(each.nbytes for each in arrays))
+        return [copy_into(pages[id(each)], each) if id(each) in pages else each.copy() for each in arrays]
+
     def on_cancel(self, stop: Callable[[], None]) -> None:
         def stop_if_unwanted() -> None:
             if not self.is_wanted():
@@ -80,10 +96,13 @@ class _Run:
         self.sizes.update(zip(names, sizes, strict=True))
         self._paid -= sum(sizes)
 
-    def drop(self, names: Sequence[str]) -> None:
+    def drop(self, names: Sequence[str], *, recycle: bool = False) -> None:
         for name in names:
-            self.tensors.pop(name, None)
-            self._claim.release(self.sizes.pop(name, 0))
+            tensor, nbytes = self.tensors.pop(name, None), self.sizes.pop(name, 0)
+            if recycle and nbytes and (pages := pages_of(tensor)):
+                self._claim.release_pages(pages)
+            else:
+                self._claim.release(nbytes)
 
     def close(self) -> None:
         self.is_live = False
@@ -179,7 +198,7 @@ class Inference:
                 break
             self._claim.position = window.program.positions[id(step)] + index
             try:
-                has_loaded |= self._hold(weights[index])
+                has_loaded |= self._hold(segment, weights[index])
             except Exception as error:
                 for run in wanted:
                     self._fail(run, error)
@@ -199,16 +218,22 @@ class Inference:
         if has_loaded:
             window.tally.loads.append(step.model)
 
-    def _hold(self, weights: Weights) -> bool:
+    def _hold(self, segment: Segment, weights: Weights) -> bool:
         """Says whether that was a load. It is not one if the other crew has the same pages."""
         started = perf_counter()
-        if not self._claim.hold(weights):
-            return False
+        with self._opening(segment, weights.model.must_open and not weights.is_ready):
+            if not self._claim.hold(weights):
+                return False
         program, tally = self._window.program, self._window.tally
         tally.load_seconds += perf_counter() - started
         tally.load_bytes += weights.nbytes
+        if program.observer:
+            program.observer("load", self._step.model, started, perf_counter())
         twins = zip(program.crew.weights[self._step.model], program.solo.weights[self._step.model], strict=True)
         return not any(a is not b and weights in (a, b) and a.is_ready and b.is_ready for a, b in twins)
+
+    def _opening(self, segment: Segment, is_needed: bool) -> AbstractContextManager[object]:
+        return self._window.claims[HOST].reserving(segment.open_bytes) if is_needed else _NOTHING
 
     def _read_ahead(self) -> None:
         for upcoming in self._window.crew.cycle.after(self._claim.position, 2):
@@ -224,8 +249,9 @@ class Inference:
                 joined = batching.join(self._use, run.parts)
                 run.store(list(joined), list(joined.values()))
                 del joined
+            run.wants_pages = index < len(self._facts.segments) - 1
             run.store(segment.outputs, self._call_engine(run, segment, weights))
-            run.drop(done_with)
+            run.drop(done_with, recycle=True)
             if index == len(self._facts.segments) - 1:
                 self._deliver(run)
         except Exception as error:
@@ -241,18 +267,25 @@ class Inference:
         try:
             while True:
                 share = workspace.enter(self._claim, work, alone=alone)
+                must_pay = 0
                 try:
-                    return weights.model.run(inputs, run)
+                    if not weights.model.must_open:
+                        return weights.model.run(inputs, run)
                 except WorkExceeded:
                     if share == workspace.size:  # Otherwise another run may only have been in the way.
                         work = learned[bucket] = share + max(share // 4, 256 * KiB)
-                    alone, must_pay = True, 0
+                    alone = True
                 except _OutputsMustWait as outputs:
                     must_pay = outputs.nbytes
                 finally:
                     workspace.leave(share)
                     window.largest_work[workspace] = max(window.largest_work.get(workspace, 0), work)
-                run.pay(must_pay)
+                if must_pay:
+                    run.wants_pages = False
+                    run.pay(must_pay)
+                if weights.model.must_open:  # Resizing the work block closed it.
+                    with self._opening(segment, is_needed=True):
+                        weights.model.load()
         finally:
             self._claim.release(scratch)
 

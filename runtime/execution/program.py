@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 
 from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.memory.pool import Weights
@@ -16,6 +17,8 @@ from tightrope.schemas.errors import BudgetError
 from tightrope.schemas.facts import Segment
 
 Phase = tuple[Call, ...] | Infer | Copy | Loop
+# Told the kind of event (step, load or unload), its name, and when it began and ended, on the thread where it happened.
+Observer = Callable[[str, str, float, float], None]
 
 _LOAD_SHARE = 0.02  # Windows widen until loading takes no more of their time than this.
 _SLOW_BYTES_PER_SECOND = 3e9  # Mapping pages that are in the page cache is several times faster.
@@ -64,7 +67,13 @@ class Program:
         self.lonely_windows = 0
         self.learned_work: dict[tuple[str, int], int] = {}  # By model and size bucket, where the estimate fell short.
         self.accepted: set[tuple[object, ...]] = set()  # Input types that a model is known to take.
+        self.observer: Observer | None = None
         self._windows = 0
+
+    def unloaded(self, model: str) -> None:
+        self.stats.unloads[model] += 1
+        if self.observer:
+            self.observer("unload", model, perf_counter(), perf_counter())
 
     def install(
         self,
@@ -99,10 +108,15 @@ class Program:
         self.crew = crew(plan.threads // self.lanes)
         self.solo = crew(plan.threads) if layout.has_solo else self.crew
         batch = max((use.spec.batch or 1 for use in graph.models.values()), default=1)
-        self.window = min(plan.pace.window, max(batch, 2))
+        self.window = min(plan.pace.window, batch)
+        self._windows = 0
+
+    @property
+    def has_opened(self) -> bool:
+        return self._windows > 0
 
     def goes_solo(self, *, is_bulk: bool, has_company: bool) -> bool:
-        """Opening the other set of sessions takes time, so a pipeline that has had company must be alone for a while."""
+        """Opening the other set of sessions takes time, so after company a pipeline must be alone for a while."""
         if has_company:
             self.lonely_windows = -_LONELY_WINDOWS
             return False

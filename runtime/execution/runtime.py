@@ -27,7 +27,7 @@ from tightrope.schemas.errors import BudgetError, EngineError, PipelineError
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.units import MiB
 
-_HEADROOM_BYTES = 2 * MiB  # For what the interpreter and libraries gather as they run.
+_HEADROOM_BYTES = 4 * MiB  # For what the interpreter and libraries gather as they run.
 _UNLIMITED = 1 << 60
 
 
@@ -81,13 +81,13 @@ class Core:
             blueprints = {**self._blueprints, program: blueprint}
             with self.scheduler.paused():
                 start = partial(self._start, blueprint)
-                layout = choose_layout(list(blueprints.values()), self._stated, self._room_to_prepare, start)
+                layout = choose_layout(list(blueprints.values()), self._stated, self.room_to_prepare, start)
                 verify(layout)
                 self._blueprints = blueprints
                 self._install(layout)
             return program
 
-    def _room_to_prepare(self) -> int:
+    def room_to_prepare(self) -> int:
         """Idle weights make way, since the child's memory counts with ours."""
         host = self.pools[HOST]
         if host.is_tight:
@@ -120,11 +120,13 @@ class Core:
             program.install(plan, layout, workspaces, partial(self._weights_for, program))
         self._close_unused()
         for key, workspace in self._workspaces.items():
+            workspace.backend.grant(layout.peak(workspace.backend.place))
             workspace.plan(layout.work.get(key, 0))
         for place, pool in self.pools.items():
             fixed = sum(layout.fixed[place].values())
             pool.capacity, pool.lanes = layout.budgets[place].capacity, layout.lanes
             pool.planned = layout.committed(place) - fixed
+            pool.most_idle_bytes = layout.lanes * max(plan.claims.get(place, 0) for plan in layout.plans)
             pool.add_fixed(fixed + pool.lent - pool.fixed)
         self.pools[HOST].measure = resident_bytes if self._whole_process else None
 
@@ -135,7 +137,7 @@ class Core:
         if key not in self._weights:
             file = program.plan.graph.models[model].source.file
             opened = self._backends[placement.backend].open(file, segment, placement.settings, threads)
-            self._weights[key] = Weights(opened, segment.weight_bytes, lambda: program.stats.unloads.update((model,)))
+            self._weights[key] = Weights(opened, segment.weight_bytes, partial(program.unloaded, model))
         return self._weights[key]
 
     def _close_unused(self) -> None:
@@ -156,7 +158,7 @@ class Core:
         """By place, the least that would run all these pipelines. It may have to prepare their models cut."""
         with self._changing:
             assert self.layout
-            cut = [each.request(cut=True, room=self._room_to_prepare) for each in self._blueprints.values()]
+            cut = [each.request(cut=True, room=self.room_to_prepare) for each in self._blueprints.values()]
             lean = leanest(cut, self.layout.budgets)
             return {place: with_margin(lean.committed(place), place) for place in lean.budgets}
 
@@ -188,6 +190,7 @@ class Core:
             for program in list(self._blueprints):
                 self.remove(program)
             self.scheduler.close()
+            self.trim()
             self.completions.shutdown(wait=False)
             for key in self._workspaces:
                 self._backends[key].close()

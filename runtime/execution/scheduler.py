@@ -12,6 +12,7 @@ from tightrope.runtime.execution.task import Task
 from tightrope.runtime.execution.window import Window
 from tightrope.runtime.memory.pool import Ledger, Pool
 from tightrope.schemas.errors import Busy, PipelineError
+from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import format_size
 
 _this_thread = threading.local()
@@ -139,6 +140,9 @@ class Scheduler:
         if running:
             if program.is_closed or first.alone or running[0].tasks[0].alone or program.running >= program.lanes:
                 return None
+            opening = 0 if program.has_opened else program.lanes * program.plan.opening
+            if program.running and opening and opening > self._pools[HOST].spare:
+                return None  # The first window opens the sessions, and needs the others' room for that.
             for place, pool in self._pools.items():
                 if pool.room(program.crew.staying.get(place, frozenset())) < claims.get(place, 0):
                     return None

@@ -112,8 +112,13 @@ class Window:
                 row.values.pop(slot, None)
                 self.claims[self.graph.places.get(slot, HOST)].release(row.sizes.pop(slot, 0))
 
+    def _spent(self, name: str, started: float) -> None:
+        ended = perf_counter()
+        self.tally.seconds[name] = self.tally.seconds.get(name, 0.0) + ended - started
+        if self.program.observer:
+            self.program.observer("step", name, started, ended)
+
     def _block(self, steps: Sequence[Step], rows: Sequence[Row]) -> None:
-        seconds = self.tally.seconds
         for phase in self.program.phases[id(steps)]:
             if isinstance(phase, tuple):
                 for row in rows:
@@ -121,8 +126,10 @@ class Window:
                         if row.passes(call.guards):
                             started = perf_counter()
                             self._call(call, row)
-                            seconds[call.name] = seconds.get(call.name, 0.0) + perf_counter() - started
+                            self._spent(call.name, started)
                         self.free((row,), call.frees)
+                if self.claims[HOST].pool.is_tight:
+                    self.claims[HOST].settle()
                 continue
             if active := [row for row in rows if row.passes(phase.guards)]:
                 started = perf_counter()
@@ -133,7 +140,7 @@ class Window:
                         self._copy(phase, row)
                 else:
                     self._loop(phase, active)
-                seconds[phase.name] = seconds.get(phase.name, 0.0) + perf_counter() - started
+                self._spent(phase.name, started)
             self.free(rows, phase.frees)
 
     def _call(self, call: Call, row: Row) -> None:

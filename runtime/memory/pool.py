@@ -8,11 +8,14 @@ is a cache for weights.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tightrope.runtime.backends.base import Model
 from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.memory.pages import Pages
 from tightrope.runtime.planning.eviction import Cycle, victim
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import KiB, MiB
@@ -64,7 +67,9 @@ class Pool:
         self.reliefs: list[Callable[[], None]] = []  # Ways to lower `fixed` for a window that is alone.
         self.claims: list[Claim] = []
         self.loaded: dict[Weights, None] = {}
-        self.used = 0  # Loaded weights, and what claims hold.
+        self.idle_pages: deque[Pages] = deque()
+        self.most_idle_bytes = 0
+        self.used = 0  # Loaded weights, idle pages, and what claims hold.
         self.peak = 0
 
     @property
@@ -95,10 +100,18 @@ class Pool:
         unexplained = self.measure() - self.fixed - self.used if check_real_use and self.measure else 0
         while self.fixed + self.used + max(0, unexplained) + nbytes > self.capacity:
             idle = (weights for weights in self.loaded if not weights.holders)
-            if (chosen := victim(idle, [(claim.cycle, claim.position) for claim in self.claims])) is None:
+            chosen = victim(idle, [(claim.cycle, claim.position) for claim in self.claims])
+            # Mapping weights again costs a tenth of what fresh pages do, but weights that were planned to stay do.
+            if self.idle_pages and (chosen is None or any(chosen in claim.staying for claim in self.claims)):
+                self.drop_idle_pages()
+            elif chosen:
+                self._evict(chosen)
+            else:
                 break
-            self._evict(chosen)
         self.peak = max(self.peak, self.fixed + self.used + nbytes)
+
+    def drop_idle_pages(self) -> None:
+        self.used -= len(self.idle_pages.popleft())
 
     def _evict(self, weights: Weights) -> None:
         del self.loaded[weights]
@@ -114,6 +127,8 @@ class Pool:
             for weights in list(self.loaded if unwanted is None else unwanted):
                 if weights in self.loaded and not weights.holders:
                     self._evict(weights)
+            while unwanted is None and self.idle_pages:
+                self.drop_idle_pages()
 
     def add_fixed(self, nbytes: int) -> None:
         with self.ledger.changed:
@@ -165,10 +180,52 @@ class Claim:
                 self._held += more
         self.used += nbytes
 
+    def reserve_pages(self, nbytes: int) -> Pages | None:
+        """Reserve, without waiting, for pages outside the heap. Gives idle ones if the pool has that size."""
+        if self._held + self._borrowed + nbytes > self.limit:
+            self.settle()
+            self._extend(self._held + self._borrowed + nbytes, wait=False)
+        pool = self.pool
+        with pool.ledger.changed:
+            if pages := next((each for each in reversed(pool.idle_pages) if len(each) == nbytes), None):
+                pool.idle_pages.remove(pages)
+            else:
+                pool.make_room(nbytes)
+                pool.used += nbytes
+        self._held += nbytes
+        self.used += nbytes
+        return pages
+
+    def release_pages(self, pages: Pages) -> None:
+        """Nothing may refer to them any more."""
+        self._held -= len(pages)
+        self.used -= len(pages)
+        pool = self.pool
+        with pool.ledger.changed:
+            pool.idle_pages.append(pages)
+            while sum(map(len, pool.idle_pages)) > pool.most_idle_bytes:
+                pool.drop_idle_pages()
+
     def release(self, nbytes: int) -> None:
         self.used -= nbytes
 
-    def _settle(self) -> None:
+    @contextmanager
+    def reserving(self, nbytes: int) -> Iterator[None]:
+        """For a rare need: afterwards the claim is as it was, so that other windows can start."""
+        limit = self.limit
+        self.settle()
+        self.reserve(nbytes)
+        try:
+            yield
+        finally:
+            self.release(nbytes)
+            self.settle()
+            with self.pool.ledger.changed:
+                self.limit = min(self.limit, max(limit, self._held + self._borrowed))
+                self.pool.ledger.changed.notify_all()
+
+    def settle(self) -> None:
+        """Return what has been freed to the pool, and to the system if the budget is close."""
         freed = self._held - self.used
         is_worth_it = freed > (_CRUMB_BYTES if self.pool.is_tight else _THREAD_HEAP_BYTES)
         if is_worth_it and self.pool.place == HOST:
@@ -182,7 +239,7 @@ class Claim:
         pool = self.pool
         if weights not in self.staying:
             if self._held + weights.nbytes > self.limit:
-                self._settle()
+                self.settle()
                 self._extend(self._held + weights.nbytes)
             self._borrowed = weights.nbytes
         with pool.ledger.changed:
@@ -212,7 +269,7 @@ class Claim:
         """Add to the pool's fixed bytes, out of what is spare or else as if this claim grew by that much."""
         pool = self.pool
         if not only_spare:
-            self._settle()
+            self.settle()
             self._extend(self._held + self._borrowed + nbytes, relieve=False)
         with pool.ledger.changed:
             if not only_spare:
@@ -259,6 +316,6 @@ class Claim:
 
     def close(self) -> None:
         self.used = 0
-        self._settle()
+        self.settle()
         with self.pool.ledger.changed:
             self.pool.claims.remove(self)

@@ -57,13 +57,13 @@ class Workspace:
         size, for_all_lanes = self.size, nbytes * self._pool.lanes
         # Resizing reopens every session, so take a quarter more where it is free.
         for wanted in (self._planned if for_all_lanes <= self._planned else for_all_lanes * 5 // 4, nbytes * 5 // 4):
-            if wanted > size and (nbytes > size or wanted >= for_all_lanes):
-                if claim.annex(_cost(wanted) - _cost(size), only_spare=True):
-                    return self._resize(wanted - size, paid=_cost(wanted) - _cost(size))
+            helps = wanted > size and (nbytes > size or wanted >= for_all_lanes)
+            if helps and claim.annex(_cost(wanted) - _cost(size), only_spare=True):
+                self._resize(wanted - size, paid=_cost(wanted) - _cost(size))
+                return
         if nbytes > size:
             claim.annex(_cost(nbytes) - _cost(size), only_spare=False)
             self._resize(nbytes - size, paid=_cost(nbytes) - _cost(size))
-        return None
 
     def _resize(self, change: int = 0, *, paid: int = 0, down_to: int | None = None) -> None:
         with self._turnstile:

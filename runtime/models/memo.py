@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cache as once
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.child import call_in_child
@@ -38,7 +38,7 @@ class Memo(Generic[T]):
     def read(self) -> T | None:
         folder = cache.find(self.kind, self.key)
         try:
-            return _adapter(self.shape).validate_json((folder / _ANSWER).read_bytes()) if folder else None
+            return _adapter(cast("type", self.shape)).validate_json((folder / _ANSWER).read_bytes()) if folder else None
         except (OSError, ValueError):
             return None
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import mmap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
-from tightrope.runtime.memory.host import resident_bytes, status_bytes
+from tightrope.runtime.memory.host import LINUX, libc, resident_bytes, status_bytes
 from tightrope.schemas.facts import Probe
 from tightrope.schemas.values import Array
 
@@ -18,6 +19,9 @@ class Unattended:
 
     def allow(self, nbytes: int) -> None:
         pass
+
+    def copy_out(self, arrays: Sequence[Array]) -> list[Array]:
+        return [each.copy() for each in arrays]
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
         pass
@@ -34,6 +38,15 @@ def example_inputs(probes: Mapping[str, Probe]) -> dict[str, Array]:
         return np.resize((np.arange(251) / 251).astype(dtype), shape) if dtype.kind == "f" else np.ones(shape, dtype)
 
     return {name: example(probe) for name, probe in probes.items()}
+
+
+def shed_library_pages() -> None:
+    """Drop the code that importing touched, most of which never runs again. Only for the child, which is all ours."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines() if LINUX else ():
+        addresses, permissions, *rest = line.split(None, 5)
+        if permissions == b"r-xp" and b".so" in rest[-1]:
+            start, end = (int(each, 16) for each in addresses.split(b"-"))
+            libc().madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 @contextmanager

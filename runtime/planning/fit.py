@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
 
 from tightrope.runtime.planning.graph import BackendKey, Infer, Loop, walk
 from tightrope.runtime.planning.needs import needs_of
@@ -17,6 +18,8 @@ from tightrope.schemas.units import KiB, MiB
 WORK = "work memory"
 _WIDEST = Pace(window=32, width=128)
 _LANE_BYTES = MiB  # A thread's stack, and the crumbs in its heap.
+_HOLE_BYTES, _MOST_HOLES = MiB, 4  # What waiting rows strand in the heap, between the buffers of later ones.
+_SOLO_ROOM_BYTES = 16 * MiB  # In a lane with less, a wider window gains more than a second set of sessions.
 _THREAD_BYTES = 32 * KiB
 _MOST_QUEUE_BYTES = 64 * MiB
 
@@ -31,7 +34,7 @@ class Request:
 class _Choice:
     lanes: int = 1
     resident: frozenset[str] = frozenset()
-    pace: Pace = Pace()
+    pace: Pace = field(default_factory=Pace)
     has_solo: bool = False
     queue_bytes: int = 0
 
@@ -73,7 +76,8 @@ class _Fitter:
         choice = replace(choice, lanes=lanes)
         for place in self._budgets:
             choice = self._improved(choice, replace(choice, resident=choice.resident | {place}))
-        if lanes > 1:
+        spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
+        if lanes > 1 and (HOST in choice.resident or spare > lanes * _SOLO_ROOM_BYTES):
             choice = self._improved(choice, replace(choice, has_solo=True))
         spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
         choice = self._widened(replace(choice, queue_bytes=min(spare // 16, _MOST_QUEUE_BYTES)))
@@ -134,18 +138,19 @@ class _Fitter:
         priced, threads = self._requests[index].priced, self._requests[index].threads
         pace = self._useful(priced, choice)
         needs: tuple[Need, ...] = self._needs(index, pace)
-        claims: Counter[str] = Counter()
-        for need in needs:
-            total = Counter(need.values)
-            if (
-                need.model
-                and need.segment
-                and (place := priced.graph.placements[need.model].place) not in choice.resident
-            ):
-                total[place] += need.segment.weight_bytes
-            claims |= total
-        claims[HOST] += SLACK_BYTES
-        return Plan(priced, threads, pace, needs, dict(claims))
+
+        def total(need: Need, *, is_opening: bool) -> Counter[str]:
+            nbytes = Counter(need.values) + Counter({HOST: SLACK_BYTES})
+            if need.model and need.segment:
+                if swaps := (place := priced.graph.placements[need.model].place) not in choice.resident:
+                    nbytes[place] += need.segment.weight_bytes
+                if is_opening or (swaps and not need.segment.mapped):
+                    nbytes[HOST] += need.segment.open_bytes
+            return nbytes
+
+        claims: Counter[str] = reduce(operator.or_, (total(need, is_opening=False) for need in needs))
+        opening = max(total(need, is_opening=True)[HOST] for need in self._needs(index, Pace()))
+        return Plan(priced, threads, pace, needs, dict(claims), opening)
 
     def layout(self, choice: _Choice) -> Layout:
         plans = tuple(self._plan(index, choice) for index in range(len(self._requests)))
@@ -156,9 +161,9 @@ class _Fitter:
             weights[place] += segment.weight_bytes
             sessions = 2 if choice.has_solo and place == HOST else 1
             host["sessions"] += sessions * (segment.fixed_bytes + _THREAD_BYTES * (self._threads - 1))
-            host["opening a segment"] = max(host["opening a segment"], segment.open_bytes)
         host["engines"] = sum(self._engines.values())
-        host["lanes"] = choice.lanes * _LANE_BYTES
+        waiting_rows = max((max(plan.pace.window, plan.pace.width) - 1 for plan in plans), default=0)
+        host["lanes"] = choice.lanes * (_LANE_BYTES + _HOLE_BYTES * min(waiting_rows, _MOST_HOLES))
 
         work: dict[BackendKey, int] = {}
         places = {}

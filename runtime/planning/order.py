@@ -55,7 +55,7 @@ def in_order(reads: Mapping[str, set[str]]) -> tuple[list[str], list[list[str]]]
 def _cycles(links: Mapping[str, list[str]], position: Mapping[str, int]) -> Iterator[tuple[frozenset[str], list[str]]]:
     import networkx as nx  # It costs 16 MiB, so only a pipeline that is about to be refused pays for it.
 
-    graph: nx.DiGraph[str] = nx.DiGraph(links)
+    graph: nx.DiGraph[str] = nx.DiGraph([(name, other) for name, used in links.items() for other in used])
     for knot in nx.strongly_connected_components(graph):
         first = min(knot, key=position.__getitem__)
         if len(knot) > 1 or first in links[first]:

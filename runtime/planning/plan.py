@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tightrope.runtime.planning.graph import BackendKey, Graph, Step
 from tightrope.runtime.planning.price import Priced
-from tightrope.schemas.facts import Segment
+from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.units import KiB
 
 # Room in every window for rows, lists and records that come out a little larger than their types say.
@@ -43,6 +43,7 @@ class Plan:
     pace: Pace
     needs: tuple[Need, ...]
     claims: Mapping[str, int]  # By place: what a window claims before it starts, besides weights that stay.
+    opening: int  # What a window needs on the host while a segment opens. It takes that then, alone if it must.
 
     @property
     def graph(self) -> Graph:
@@ -75,6 +76,8 @@ class Layout:
     def committed(self, place: str) -> int:
         """The bytes that must be there. The rest of the budget is a cache for weights."""
         lanes = self.lanes * max((plan.claims.get(place, 0) for plan in self.plans), default=0)
+        if place == HOST:
+            lanes = max([lanes, *(plan.opening for plan in self.plans)])
         return sum(self.fixed[place].values()) + lanes + (self.weights[place] if place in self.resident else 0)
 
     def fits(self) -> bool:
@@ -82,6 +85,14 @@ class Layout:
 
     def peak(self, place: str) -> int:
         """With every weight cached that can be."""
-        sessions = 2 if self.has_solo and place == "host" else 1
+        sessions = 2 if self.has_solo and place == HOST else 1
         cached = self.weights[place] * (sessions - (place in self.resident))
-        return min(self.budgets[place].capacity, self.committed(place) + cached)
+        opening = max(
+            (need.segment.open_bytes for plan in self.plans for need in plan.needs if need.segment), default=0
+        )
+        idle_pages = max((plan.claims.get(HOST, 0) for plan in self.plans), default=0) if self._has_cuts() else 0
+        passing = self.lanes * (opening + idle_pages) if place == HOST else 0
+        return min(self.budgets[place].capacity, self.committed(place) + cached + passing)
+
+    def _has_cuts(self) -> bool:
+        return any(len(facts.segments) > 1 for plan in self.plans for facts in plan.priced.facts.values())

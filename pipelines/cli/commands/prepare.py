@@ -18,5 +18,6 @@ def command(source: str, setup: Setup) -> None:
 
     document = setup.load(source)
     refresh(document)
-    with setup.open(document):
+    with setup.open(document) as pipeline:
+        pipeline.plan()  # It prepares the cut variants too, which a smaller budget will want.
         click.echo(f"{printable(source)}: ready")

@@ -19,7 +19,7 @@ from tightrope.schemas.facts import Settings
 from tightrope.schemas.units import GiB, KiB, MiB
 from tightrope.schemas.values import Array
 
-_SESSION_BYTES = 96 * KiB  # Thread stacks, and what a session gathers once it has run.
+_SESSION_BYTES = 96 * KiB  # What a session gathers once it has run.
 _MOST_WORK = 1024 * GiB
 _HALVINGS = 3
 

@@ -21,7 +21,7 @@ from tightrope.schemas.values import Array
 
 MODEL_STEM = "model"
 
-# Opening takes memory for a moment, which plans allow for once. It also keeps mappings still while we look for ours.
+# Keeps the mappings still while we look for ours.
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -48,6 +48,7 @@ class CpuModel(Model):
         self._heap_bytes = heap_bytes
         self._lock = threading.Lock()
         self.session: Any = None
+        self.must_open = True
         self.ranges: mapping.Ranges = []
         self._names: tuple[list[str], list[str]] = ([], [])
 
@@ -69,7 +70,7 @@ class CpuModel(Model):
             with self._lock:
                 self.ranges = list(mapping.without(mapping.mapped_ranges(weights), others)) if weights else []
                 self._names = [each.name for each in session.get_inputs()], [e.name for e in session.get_outputs()]
-                self.session = session
+                self.session, self.must_open = session, False
             ARENA.closers.add(self.close)
             give_back(self._heap_bytes)
 
@@ -94,8 +95,7 @@ class CpuModel(Model):
             try:
                 if not all(isinstance(each, np.ndarray) and each.dtype != object for each in outputs):
                     raise EngineError("it gave an output that is not a tensor of numbers")
-                caller.allow(sum(each.nbytes for each in outputs))
-                return [each.copy() for each in outputs]
+                return caller.copy_out(outputs)
             finally:
                 del outputs  # They pin the arena, and a traceback would keep them.
 
@@ -113,6 +113,6 @@ class CpuModel(Model):
         with _ONE_AT_A_TIME, self._lock:
             if self.session is not None:
                 self.ranges = []
-                self.session = None
+                self.session, self.must_open = None, True
                 ARENA.closers.discard(self.close)
                 give_back(self._heap_bytes)

@@ -14,7 +14,7 @@ from tightrope.runtime.backends.ort.model import Recipe
 from tightrope.runtime.backends.ort.optimise import STRAY_BYTES, optimise, with_arena_checked
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.onnx.pieces import Cutter, Piece, Span
-from tightrope.runtime.models.probing import example_inputs
+from tightrope.runtime.models.probing import example_inputs, shed_library_pages
 from tightrope.schemas.errors import EngineError, PipelineError
 from tightrope.schemas.facts import Job, ModelFacts, Segment
 from tightrope.schemas.units import KiB, MiB
@@ -40,6 +40,8 @@ class _Preparation:
         self._notes: dict[str, None] = {}
 
     def facts(self, spans: list[Span], note: str = "") -> ModelFacts:
+        ARENA.grant(None, self._work)
+        shed_library_pages()
         segments = tuple(self._segment(span, f"{index}/{len(spans)}") for index, span in enumerate(spans, 1))
         work = self._work if self._values is not None else max(self._work, _UNMEASURED_WORK)
         return ModelFacts(
@@ -109,10 +111,10 @@ class _Preparation:
 
 
 def prepare_for_cpu(job: Job, identity: str) -> ModelFacts:
-    cutter = Cutter(job.file)
     note = ""
     if job.segment_bytes and job.file.data is None:
-        spans = cutter.spans(job.segment_bytes)
+        cutter = Cutter(job.file, job.segment_bytes)
+        spans = cutter.spans()
         if len(spans) == 1:
             note = "not cut: no place between its layers divides its weights"
         else:
@@ -123,7 +125,8 @@ def prepare_for_cpu(job: Job, identity: str) -> ModelFacts:
             except (EngineError, ValueError) as error:
                 note = f"not cut: a segment failed ({error})"
     try:
-        whole = cutter.spans(None) if job.file.data is None else [cutter.as_given()]
+        cutter = Cutter(job.file, None)
+        whole = cutter.spans() if job.file.data is None else [cutter.as_given()]
         return _Preparation(job, identity, cutter).facts(whole, note)
     except cache.CacheError:
         raise

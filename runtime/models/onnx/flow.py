@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import graphlib
+import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import networkx as nx
 from onnx import GraphProto, NodeProto
 
 from tightrope.runtime.models.onnx.skeleton import bytes_of, subgraphs, tensors_in_node
@@ -18,7 +19,7 @@ def reads_of(node: NodeProto) -> Iterator[str]:
     """Its inputs, and whatever its subgraphs take from outside."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
+        own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
         used = (*(name for inner in graph.node for name in reads_of(inner)), *(each.name for each in graph.output))
         yield from (name for name in used if name not in own)
@@ -51,19 +52,27 @@ class Flow:
             else:
                 self.line.append(node)
 
-    def _useful_in_order(self, graph: GraphProto) -> list[NodeProto]:
+    def _useful_in_order(self, graph: GraphProto) -> Iterator[NodeProto]:
+        """The file's own order where that is valid. networkx would cost the prepare child 19 MiB of the budget."""
         maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
-        links: nx.DiGraph[int] = nx.DiGraph()
-        end = len(graph.node)
-        links.add_node(end)
-        for index, names in enumerate([*map(reads_of, graph.node), self.outputs]):
-            links.add_edges_from((maker[name], index) for name in names if name in maker)
+        sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+        useful, pending = set(), [maker[name] for name in self.outputs if name in maker]
+        while pending:
+            if (index := pending.pop()) not in useful:
+                useful.add(index)
+                earlier = [maker[name] for name in reads_of(graph.node[index]) if name in maker]
+                sorter.add(index, *earlier)
+                pending += earlier
         try:
-            order = list(nx.lexicographical_topological_sort(links))
-        except nx.NetworkXUnfeasible as error:
+            sorter.prepare()
+        except graphlib.CycleError as error:
             raise PipelineError("the model's graph has a cycle; export it again") from error
-        useful = nx.ancestors(links, end)
-        return [graph.node[index] for index in order if index in useful]
+        ready: list[int] = []
+        while sorter.is_active():
+            for index in sorter.get_ready():
+                heapq.heappush(ready, index)
+            sorter.done(index := heapq.heappop(ready))
+            yield graph.node[index]
 
     def needs(self, names: Iterable[str]) -> Needs:
         nodes: dict[int, NodeProto] = {}

@@ -13,10 +13,13 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 from tightrope.runtime.models.onnx.cuts import choose_cuts
 from tightrope.runtime.models.onnx.flow import RANDOM_OPS, Flow, reads_of
 from tightrope.runtime.models.onnx.skeleton import Skeleton, bytes_of, is_external, refer, subgraphs, tensors_in
+from tightrope.runtime.models.onnx.splitting import split_large_layers
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
+from tightrope.schemas.units import MiB
 
 _ALIGNMENT = 64
+_LEAST_PART_BYTES = MiB
 _INITIALIZERS_NEED_NO_INPUTS = 4  # The first IR version in which that is so.
 
 
@@ -58,11 +61,14 @@ class Piece:
 
 
 class Cutter:
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, segment_bytes: int | None) -> None:
+        self._segment_bytes = segment_bytes
         self.skeleton = Skeleton(file)
         self.skeleton.inline_small_constants()
         graph = self.skeleton.model.graph
         _lift_constants(graph)
+        if segment_bytes:
+            split_large_layers(self.skeleton.model, max(segment_bytes, _LEAST_PART_BYTES))
         self._flow = Flow(graph)
         self.input_types = {value.name: value.type for value in graph.input if value.name in self._flow.inputs}
         self._declared_outputs = {value.name: value.type.tensor_type.elem_type for value in graph.output}
@@ -72,8 +78,8 @@ class Cutter:
         flow = self._flow
         return Span(tuple(flow.line), flow.inputs, flow.outputs, frozenset(flow.outputs))
 
-    def spans(self, segment_bytes: int | None) -> list[Span]:
-        flow = self._flow
+    def spans(self) -> list[Span]:
+        flow, segment_bytes = self._flow, self._segment_bytes
         cuts = choose_cuts(self.skeleton.model, flow, segment_bytes) if segment_bytes and flow.line else []
         spans: list[Span] = []
         wanted = set(flow.outputs)
@@ -176,4 +182,4 @@ def _rename(graph: GraphProto) -> None:
         for label in ("name", "doc_string", "metadata_props"):
             node.ClearField(label)
     for named in (*graph.input, *graph.initializer, *graph.output):
-        named.name = renamed(named.name)  # type: ignore[attr-defined]
+        named.name = renamed(named.name)

@@ -114,6 +114,14 @@ def bytes_of(tensor: TensorProto) -> int:
     return math.prod(tensor.dims) * int(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
 
 
+def rows_of(tensor: TensorProto, name: str, start: int, stop: int) -> TensorProto:
+    """Part of an external tensor, along its first axis."""
+    row_bytes, entries = bytes_of(tensor) // tensor.dims[0], _entries(tensor)
+    part = TensorProto(name=name, data_type=tensor.data_type, dims=[stop - start, *tensor.dims[1:]])
+    refer(part, entries["location"], int(entries.get("offset", 0)) + start * row_bytes, (stop - start) * row_bytes)
+    return part
+
+
 class Skeleton:
     """`model` holds no large weights; `read` streams them."""
 

@@ -1,0 +1,36 @@
+"""Memory for the tensors that wait between segments.
+
+In the heap, the holes between them double a window's size. Fresh pages each time cost a twentieth of a model's speed.
+So each large tensor has pages of its own, which the pool keeps for the next one of that size.
+"""
+
+from __future__ import annotations
+
+import mmap
+
+import numpy as np
+
+from tightrope.runtime.memory.host import LINUX
+from tightrope.schemas.units import KiB
+from tightrope.schemas.values import Array
+
+_LARGE_BYTES = 128 * KiB
+
+
+class Pages(mmap.mmap):
+    pass
+
+
+def deserves_pages(array: Array) -> bool:
+    return LINUX and array.nbytes >= _LARGE_BYTES
+
+
+def pages_of(tensor: object) -> Pages | None:
+    return tensor.base if isinstance(tensor, np.ndarray) and isinstance(tensor.base, Pages) else None
+
+
+def copy_into(pages: Pages | None, array: Array) -> Array:
+    pages = pages or Pages(-1, array.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    copy: Array = np.ndarray(array.shape, array.dtype, pages)
+    np.copyto(copy, array)
+    return copy
