@@ -31,13 +31,15 @@ def load(
     return _Loader().from_data(source, None, settings, (), 0)
 
 
-class _Include(BaseModel):
-    """The parameters of `op: pipeline`."""
+class Include(BaseModel):
+    """Include another pipeline. Its inputs are this node's ports, and its outputs are this node's fields."""
 
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True, use_attribute_docstrings=True)
 
     file: Location
+    """A pipeline file, or else a built-in's name."""
     set: dict[str, Any] | None = None
+    """Changes to it, by dotted path."""
 
 
 class _Setting(NamedTuple):
@@ -116,9 +118,9 @@ class _Loader:
         self, node: NodeSpec, path: KeyPath, folder: Path, locate: _Locator, chain: tuple[Path, ...], depth: int
     ) -> Document:
         try:
-            include = _Include.model_validate(node.parameters)
+            include = Include.model_validate(node.parameters)
         except ValidationError as error:
-            faults = problems_from(error, _Include, path)
+            faults = problems_from(error, Include, path)
             raise PipelineError(*(replace(fault, where=locate(fault.path)) for fault in faults)) from None
         settings = [
             _Setting(key, value, folder.absolute(), locate((*path, "set", key)))

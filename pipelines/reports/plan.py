@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from typing import Any
 
 from tightrope.nodes.intake import TakeImage
+from tightrope.reports.flow import NodeReport, nodes_of
+from tightrope.reports.pictures.mermaid import flowchart
+from tightrope.reports.pictures.page import fragment, page
 from tightrope.runtime.execution.budgeting import firm_bytes, item_need
 from tightrope.runtime.execution.program import Program
 from tightrope.runtime.planning.eviction import Cycle, victim
@@ -19,6 +23,7 @@ from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import format_size
 
 _MOST_PIXELS = 300_000_000
+_MOST_SEGMENTS_LISTED = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +35,14 @@ class StepReport:
     detail: str
     need_bytes: Mapping[str, int]  # What cannot be evicted while it runs in one lane.
     resident_bytes: Mapping[str, int]  # With the fixed bytes, every lane and the cached weights.
+    weight_bytes: Mapping[str, int]  # Those cached weights.
     loads: tuple[str, ...]
     unloads: tuple[str, ...]
+
+    @property
+    def summary(self) -> str:
+        moves = (("unloads", self.unloads), ("loads", self.loads))
+        return "; ".join([self.detail, *(f"{verb} {', '.join(names)}" for verb, names in moves if names)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,23 +72,34 @@ class PlanReport:
     largest_image_pixels: int | None
     models: Mapping[str, ModelReport]
     steps: tuple[StepReport, ...]
+    nodes: tuple[NodeReport, ...]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def __str__(self) -> str:
-        return "\n".join(self._lines())
+    def to_html(self) -> str:
+        """A page that stands alone: the graph, and the memory at each step."""
+        return page(self)
 
-    def _lines(self) -> Iterator[str]:
+    def to_mermaid(self) -> str:
+        return flowchart(self.nodes)
+
+    def _repr_html_(self) -> str:
+        return fragment(self)
+
+    def __str__(self) -> str:
+        return "\n".join([*self._table(), "", *self.summary()])
+
+    def _table(self) -> Iterator[str]:
         rows = [("step", "on", "needs", "")]
-        for step in self.steps:
-            moves = (("unloads", step.unloads), ("loads", step.loads))
-            said = [step.detail, *(f"{verb} {', '.join(names)}" for verb, names in moves if names)]
-            need = format_size(step.need_bytes.get(step.place, 0))
-            rows.append(("  " * step.depth + step.name, step.place, need, "; ".join(filter(None, said))))
-        name, place, need = (max(len(row[column]) for row in rows) for column in range(3))  # type: ignore[assignment]
+        for (_, kind), group in groupby(self.steps, lambda step: (step.name, step.kind)):
+            steps = list(group)
+            is_long = kind == "infer" and len(steps) > _MOST_SEGMENTS_LISTED
+            rows += [_row(steps)] if is_long else [_row([step]) for step in steps]
+        name, place, need = (max(len(row[column]) for row in rows) for column in range(3))
         yield from (f"{a:{name}}  {b:{place}}  {c:>{need}}  {d}".rstrip() for a, b, c, d in rows)
-        yield ""
+
+    def summary(self) -> Iterator[str]:
         for label, model in self.models.items():
             pieces = "whole" if model.segments == 1 else f"in {model.segments} segments"
             yield (
@@ -96,6 +118,17 @@ class PlanReport:
         yield self.dominant
         if self.largest_image_pixels is not None:
             yield f"the largest baseline JPEG that fits has {self.largest_image_pixels // 100_000 / 10:g} megapixels"
+
+
+def _row(steps: Sequence[StepReport]) -> tuple[str, str, str, str]:
+    """For one step, or for all the segments of a model."""
+    first, said = steps[0], steps[0].summary
+    if len(steps) > 1:
+        moves = {"loads": sum(len(s.loads) for s in steps), "unloads": sum(len(s.unloads) for s in steps)}
+        runs = f"{first.detail.rpartition('[')[0]} in {len(steps)} segments"
+        said = "; ".join([runs, *(f"{verb} {count}" for verb, count in moves.items() if count)])
+    need = max(step.need_bytes.get(step.place, 0) for step in steps)
+    return "  " * first.depth + first.name, first.place, format_size(need), said
 
 
 def report(name: str, program: Program, smallest: Mapping[str, int]) -> PlanReport:
@@ -128,6 +161,7 @@ def report(name: str, program: Program, smallest: Mapping[str, int]) -> PlanRepo
         _largest_image(plan, layout),
         models,
         tuple(_steps(plan, layout)),
+        nodes_of(plan.graph),
     )
 
 
@@ -155,7 +189,7 @@ def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
             if need.segment.key not in loaded[place]:
                 loaded[place][need.segment.key] = _segment_name(plan, need), need.segment.weight_bytes
                 loads.append(_segment_name(plan, need))
-        resident = {}
+        resident, weights = {}, {}
         for where, cached in loaded.items():
             firm = sum(layout.fixed[where].values()) + layout.lanes * need.values.get(where, 0)
             while (total := firm + sum(nbytes for _, nbytes in cached.values())) > layout.budgets[where].capacity:
@@ -163,9 +197,10 @@ def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
                 if (chosen := victim(idle, [(cycle, position)])) is None:
                     break
                 unloads.append(cached.pop(chosen)[0])
-            resident[where] = total
+            resident[where], weights[where] = total, total - firm
         position += need.segment is not None
-        yield StepReport(step.name, kind, place, need.depth, detail, own, resident, tuple(loads), tuple(unloads))
+        moves = tuple(loads), tuple(unloads)
+        yield StepReport(step.name, kind, place, need.depth, detail, own, resident, weights, *moves)
 
 
 def _dominant(plan: Plan, layout: Layout) -> str:

@@ -16,7 +16,7 @@ _BUILT_IN = {
 _BY_SUFFIX = {".onnx": DEFAULT_ENGINE, ".xml": "openvino"}
 
 
-def _installed() -> dict[str, str]:
+def installed_engines() -> dict[str, str]:
     from importlib.metadata import entry_points
 
     return {entry.name: entry.value for entry in entry_points(group="tightrope.engines")} | _BUILT_IN
@@ -24,9 +24,9 @@ def _installed() -> dict[str, str]:
 
 def backend_class(engine: str) -> type[Backend]:
     """`engine` is a built-in's name, an entry point's, or module:Class."""
-    target = engine if ":" in engine else _BUILT_IN.get(engine) or _installed().get(engine)
+    target = engine if ":" in engine else _BUILT_IN.get(engine) or installed_engines().get(engine)
     if target is None:
-        raise PipelineError(f"there is no engine {engine!r}{did_you_mean(engine, _installed())}")
+        raise PipelineError(f"there is no engine {engine!r}{did_you_mean(engine, installed_engines())}")
     try:
         found = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """`tightrope plan`."""
 
 import json
+from pathlib import Path
 
 import click
 
@@ -10,10 +11,26 @@ from tightrope.cli.terminal import printable_lines
 
 @click.command()
 @click.argument("source", metavar="PIPELINE")
-@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with every segment.")
+@click.option("--mermaid", is_flag=True, help="Print the graph as a Mermaid flowchart.")
+@click.option(
+    "--html",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a page that draws the graph and its memory.",
+)
 @common_options
-def command(source: str, as_json: bool, setup: Setup) -> None:
+def command(source: str, as_json: bool, mermaid: bool, html: Path | None, setup: Setup) -> None:
     """Show each step, what it loads and unloads, and the peak memory."""
+    if as_json and mermaid:
+        raise click.UsageError("--json and --mermaid both print the plan; choose one")
+    if html and html.suffix.lower() not in (".html", ".htm") and html.is_file() and html.stat().st_size:
+        raise click.UsageError(f"--html would overwrite {str(html)!r}, which is not a page; name one such as plan.html")
     with setup.open(setup.load(source)) as pipeline:
         plan = pipeline.plan()
-    click.echo(json.dumps(plan.to_dict()) if as_json else printable_lines(str(plan)))
+    if html:
+        html.write_text(plan.to_html(), encoding="utf-8", errors="backslashreplace")
+    if as_json:
+        click.echo(json.dumps(plan.to_dict()))
+    else:
+        click.echo(printable_lines(plan.to_mermaid() if mermaid else str(plan)))

@@ -1,0 +1,111 @@
+"""What a model's outputs look like, and the node that turns them into an answer."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tightrope.authoring.companions import companion
+from tightrope.authoring.draft import Entry
+from tightrope.nodes.base import Mismatch
+from tightrope.nodes.detection.formats import FORMATS
+from tightrope.nodes.labels import read_labels
+from tightrope.runtime.models import remote
+from tightrope.schemas.facts import Source
+from tightrope.schemas.signature import Signature
+from tightrope.schemas.types import RecordType, TensorType
+
+_LABEL_FILES = ("labels.txt", "classes.txt", "synset.txt", "labels.json", "config.json")
+_NOT_SCORES = re.compile("embed|feat|pool|hidden", re.IGNORECASE)
+_KEEP_VALUES = {"Reshape", "Flatten", "Squeeze", "Identity", "Cast", "QuantizeLinear", "DequantizeLinear"}
+_GIVE_PROBABILITIES = {"Softmax", "QLinearSoftmax", "Sigmoid", "QLinearSigmoid"}
+_MOST_NAMES_CHARACTERS = 200_000
+
+
+def detector_format(signature: Signature, sides: tuple[int | None, int | None]) -> str | None:
+    outputs, (height, width) = signature.outputs, sides
+    if len(outputs) > 1:
+        for name in ("yunet", "detr" if "pred_boxes" in outputs else "boxes"):
+            with suppress(Mismatch):
+                FORMATS[name].measure(RecordType(outputs), None)
+                return name
+        return None
+    shape = next((each.shape for each in outputs.values()), None) or ()
+    if len(shape) != 3 or not height or not width:
+        return None
+    cells = sum(math.ceil(height / stride) * math.ceil(width / stride) for stride in (8, 16, 32))
+    if shape[1] == cells and (shape[2] or 0) > 5:
+        return "yolox"
+    return "yolov8" if shape[2] == cells and (shape[1] or 0) > 4 else None
+
+
+def detections(model: str, source: Source, layout: str) -> Entry:
+    outputs = source.signature.outputs
+    given = RecordType(outputs) if len(outputs) > 1 else next(iter(outputs.values()))
+    labels, advice = ({}, "") if layout == "yunet" else _labels(model, source, FORMATS[layout].measure(given, None)[1])
+    node = {"op": "detections", "format": layout, "min_score": 0.7 if layout in ("detr", "boxes") else 0.3}
+    return Entry("found", node | labels, f"GUESS: the format, from the outputs' names and shapes.{advice}")
+
+
+def count_classes(signature: Signature) -> int | None:
+    """None unless the one output is a row of scores."""
+    if len(signature.outputs) != 1:
+        return None
+    ((name, output),) = signature.outputs.items()
+    long_axes = [size for size in _per_item(output) if size != 1]
+    is_scores = len(long_axes) == 1 and (bool(signature.labels) or not _NOT_SCORES.search(name))
+    return long_axes[0] if is_scores else None
+
+
+def best_classes(model: str, source: Source, classes: int) -> Entry:
+    labels, advice = _labels(model, source, classes)
+    if _gives_probabilities(source):
+        softmax, note = False, "The model gives probabilities already."
+    else:
+        softmax, note = True, "" if source.signature.labels else "GUESS: the output is one logit for each class."
+    return Entry("best", {"op": "top_k", "k": 5, "softmax": softmax} | labels, (note + advice).strip())
+
+
+def _per_item(output: TensorType) -> tuple[int | None, ...]:
+    shape = output.shape or ()
+    return shape[1:] if len(shape) > 1 else shape
+
+
+def _gives_probabilities(source: Source) -> bool:
+    if source.file.path is None or source.file.path.suffix.lower() != ".onnx":
+        return False
+    from tightrope.runtime.models.onnx.skeleton import Skeleton
+
+    graph = Skeleton(source.file).model.graph
+    wanted = graph.output[0].name
+    for node in reversed(graph.node):
+        if wanted in node.output:
+            if node.op_type not in _KEEP_VALUES or not node.input:
+                return node.op_type in _GIVE_PROBABILITIES
+            wanted = node.input[0]
+    return False
+
+
+def _labels(model: str, source: Source, classes: int | None) -> tuple[dict[str, Any], str]:
+    """The node's `labels`, and what to say about them."""
+    if source.signature.labels:
+        return {}, " The labels come with the model."
+    if len(names := _names_in(source.signature.metadata.get("names", ""))) == classes:
+        return {"labels": names}, " The labels are from the model's metadata."
+    for name in () if model.startswith(remote.HUB) else _LABEL_FILES:
+        with suppress(ValueError):
+            if (file := companion(model, name)) and len(read_labels(Path(file))) == classes:
+                return {"labels": file}, f" GUESS: {name}, beside the model, has its labels."
+    return {}, " For names in place of numbers, add `labels: labels.txt`, a file with one a line."
+
+
+def _names_in(metadata: str) -> list[str]:
+    """Ultralytics writes a Python dict from index to name."""
+    with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        table = ast.literal_eval(metadata[:_MOST_NAMES_CHARACTERS])
+        return [str(table[index]) for index in range(len(table))]
+    return []

@@ -1,0 +1,29 @@
+"""A model as the command line names it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from tightrope.loading.files import builtins
+from tightrope.runtime.models import remote, sources
+from tightrope.schemas.errors import PipelineError, did_you_mean
+from tightrope.schemas.facts import Source
+from tightrope.schemas.spec import ModelSpec
+
+
+def open_model(name: str, entry: str | None) -> tuple[str, Source]:
+    """Its hub reference or absolute path, and what it takes and gives."""
+    if name.startswith(remote.HUB):
+        model = name
+    else:
+        model = str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111 (pathlib's raises for an unknown user)
+        if name in builtins() and not Path(model).is_file():
+            raise PipelineError(f"{name!r} is a built-in pipeline, not a model; try `tightrope plan {name}`")
+        if name.endswith((".yaml", ".yml")):
+            raise PipelineError(f"{name!r} is a pipeline file, not a model; `tightrope plan` describes those")
+        if not os.path.exists(model) and not name.endswith((".onnx", ".xml")):  # noqa: PTH110 (as above)
+            hint = did_you_mean(name, builtins())
+            hint = hint if hint.endswith("?") else "; a model on the hub is written hf://owner/repository"
+            raise PipelineError(f"there is no model file or built-in called {name!r}{hint}")
+    return model, sources.resolve("model", ModelSpec(path=model, entry=entry), Path.cwd())

@@ -1,0 +1,183 @@
+"""A first pipeline for a model. What the model and its files do not say is guessed, and marked so."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tightrope.authoring import answers
+from tightrope.authoring.companions import companion
+from tightrope.authoring.draft import Draft, Entry
+from tightrope.authoring.preprocessing import IMAGENET, Recipe, published_recipe
+from tightrope.runtime.models import remote
+from tightrope.schemas.facts import Source
+from tightrope.schemas.types import TensorType
+
+_MODEL = "net"
+_NODE_NAMES = ("photo", "text", "rgb", "small", "square", "pixels", "tokens", "raw", "best", "found", "mean", "vector")
+_TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
+_DECODED_SIDE = 2048
+_CLASSIFIER_SIDE, _DETECTOR_SIDE = 224, 640
+_USUAL_CROP = 0.875
+_RAW_BGR = {"scale": 1, "channels": "bgr"}
+# What each family of detectors is usually trained with: the geometry, then the levels.
+_DETECTOR_RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "yolox": ({"op": "letterbox", "anchor": "top_left"}, _RAW_BGR),
+    "yolov8": ({"op": "letterbox"}, {}),
+    "yunet": ({"op": "letterbox", "anchor": "top_left", "fill": 0}, _RAW_BGR),
+    "detr": ({"op": "resize"}, IMAGENET),
+    "boxes": ({"op": "resize"}, {"mean": 0.5, "std": 0.5}),
+}
+_OTHER_LEVELS = (
+    "Pixels become (pixel * scale - mean) / std, where scale is 1/255 unless stated. Other common choices are "
+    "0..1 (no parameters), -1..1 (`mean: 0.5, std: 0.5`) and OpenCV's 0..255 (`scale: 1, channels: bgr`)."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _ImagePort:
+    name: str
+    layout: str
+    dtype: str
+    batch: int | None
+    sides: tuple[int | None, int | None]
+
+
+def starter(model: str, source: Source, folder: Path | None = None) -> Draft:
+    """`model` is a hub reference or an absolute path. Paths are written relative to `folder`, if there is one."""
+    signature, draft = source.signature, Draft()
+    settings: dict[str, Any] = {"path": model} | ({"entry": source.file.entry} if source.file.entry else {})
+    wired: dict[str, str] = {}
+    last: list[Entry] = []
+    classes = answers.count_classes(signature)
+    if image := _image_port(signature.inputs):
+        layout = answers.detector_format(signature, image.sides)
+        draft.inputs.append(Entry("photo", "image"))
+        draft.nodes += _image_nodes(image, published_recipe(model), layout, is_classifier=bool(classes))
+        wired[image.name] = "pixels"
+        settings |= {"batch": image.batch} if (image.batch or 1) > 1 else {}
+        if layout:
+            last = [answers.detections(model, source, layout)]
+        elif classes:
+            last = [answers.best_classes(model, source, classes)]
+    elif "input_ids" in signature.inputs and (tokenizer := companion(model, "tokenizer.json")):
+        draft.inputs.append(Entry("text", "text"))
+        draft.nodes.append(_tokens(tokenizer, signature.inputs["input_ids"]))
+        wired = {name: f"tokens.{name}" for name in signature.inputs if name in _TOKEN_INPUTS}
+        if "last_hidden_state" in signature.outputs:
+            pool = {"op": "mean_pool", "in": {"hidden": "raw.last_hidden_state", "mask": "tokens"}}
+            last = [Entry("mean", pool, "GUESS: a sentence embedding."), Entry("vector", {"op": "l2_normalize"})]
+        elif classes:
+            last = [answers.best_classes(model, source, classes)]
+    for port, kind in signature.inputs.items():
+        if port not in wired:
+            wired[port] = _free_name(port, {*_NODE_NAMES, *wired.values()})
+            draft.inputs.append(Entry(wired[port], "tensor", f"A .npy file, or an array from Python: {kind}"))
+    if not draft.inputs:
+        draft.inputs.append(Entry("text", "text", "The model takes nothing, so it runs once for each of these."))
+
+    gives = "; ".join(f"{name}: {kind}" for name, kind in signature.outputs.items())
+    infer: dict[str, Any] = {
+        "op": "infer",
+        "model": _MODEL,
+        "in": wired if len(wired) != 1 else wired[next(iter(wired))],
+    }
+    draft.models.append(Entry(_MODEL, settings))
+    draft.nodes += [Entry("raw", infer, f"It gives {gives}"), *last]
+    draft.models, draft.nodes = ([_relative(each, folder) for each in part] for part in (draft.models, draft.nodes))
+    others = "".join(f" --input {each.name}={each.name}.npy" for each in draft.inputs[1:])
+    first = {"image": "PHOTO", "text": "TEXT", "tensor": "FILE.npy"}[draft.inputs[0].value]
+    draft.heading.append(f"To run it: tightrope run THIS_FILE {first}{others}")
+    if any("GUESS" in each.note for each in draft.nodes):
+        draft.heading.append("Check each GUESS against how the model was trained: a wrong one gives wrong answers.")
+    return draft
+
+
+def _image_port(inputs: Mapping[str, TensorType]) -> _ImagePort | None:
+    for name, kind in inputs.items():
+        if kind.shape and len(kind.shape) == 4 and kind.dtype != "bool":
+            batch, first, middle, last = kind.shape
+            if first == 3:
+                return _ImagePort(name, "nchw", kind.dtype or "float32", batch, (middle, last))
+            if last == 3:
+                return _ImagePort(name, "nhwc", kind.dtype or "float32", batch, (first, middle))
+    return None
+
+
+def _image_nodes(port: _ImagePort, recipe: Recipe | None, layout: str | None, *, is_classifier: bool) -> list[Entry]:
+    usual = _DETECTOR_SIDE if layout else _CLASSIFIER_SIDE
+    height, width = port.sides[0] or usual, port.sides[1] or usual
+    size = _size((height, width))
+    if recipe and _suits(recipe, port):
+        resize = {key: _size(each) if key == "size" else each for key, each in recipe.resize.items()}
+        geometry = [Entry("small", {"op": "resize"} | resize, f"From the model's {recipe.file}.")]
+        geometry += [Entry("square", {"op": "center_crop", "size": _size(recipe.crop)})] if recipe.crop else []
+    else:
+        note = "GUESS: how the photo is brought to the model's size" if all(port.sides) else "GUESS: the size"
+        if is_classifier and height == width:
+            resize = {"op": "resize", "short_side": round(height / _USUAL_CROP)}
+            geometry = [Entry("small", resize, f"{note}."), Entry("square", {"op": "center_crop", "size": size})]
+        else:
+            how = _DETECTOR_RECIPES[layout][0] if layout else {"op": "resize"}
+            geometry = [Entry("small", how | {"size": size}, f"{note}.")]
+    # Boxes are mapped back to the original, so nothing is lost by decoding less than the model could use.
+    longest = max(_DECODED_SIDE, 2 * height, 2 * width)
+    decode = Entry("rgb", {"op": "decode", "in": "photo", "max_side": longest})
+    return [decode, *geometry, _levels(port, recipe, layout)]
+
+
+def _suits(recipe: Recipe, port: _ImagePort) -> bool:
+    """An export may fix a size that the original's config does not give."""
+    made = recipe.crop or recipe.resize.get("size") or (None, None)
+    return all(wanted in (None, side) for wanted, side in zip(port.sides, made, strict=True))
+
+
+def _levels(port: _ImagePort, recipe: Recipe | None, layout: str | None) -> Entry:
+    levels: Mapping[str, Any]
+    if not port.dtype.startswith("float"):
+        levels, note = {"scale": 1} | ({"mean": 128} if port.dtype == "int8" else {}), "GUESS: plain pixel levels."
+    elif recipe:
+        levels, note = recipe.normalize, f"From the model's {recipe.file}."
+    elif layout:
+        levels, note = _DETECTOR_RECIPES[layout][1], f"GUESS: what such detectors usually take. {_OTHER_LEVELS}"
+    elif port.layout == "nhwc":
+        levels, note = {"mean": 0.5, "std": 0.5}, f"GUESS: -1..1, as is usual with this layout. {_OTHER_LEVELS}"
+    else:
+        levels, note = IMAGENET, f"GUESS: ImageNet's mean and deviation. {_OTHER_LEVELS}"
+    stated = {"layout": port.layout, "dtype": port.dtype}
+    unusual = {key: each for key, each in stated.items() if each not in ("nchw", "float32")}
+    return Entry("pixels", {"op": "normalize", **levels, **unusual}, note)
+
+
+def _tokens(tokenizer: str, ids: TensorType) -> Entry:
+    length = ids.shape[-1] if ids.shape else None
+    fixed = {"max_length": length, "multiple": length} if length else {}
+    return Entry("tokens", {"op": "tokenize", "in": "text", "file": tokenizer, **fixed})
+
+
+def _size(sides: tuple[int, int]) -> int | list[int]:
+    return sides[0] if sides[0] == sides[1] else list(sides)
+
+
+def _free_name(tensor: str, taken: set[str]) -> str:
+    name = re.sub(r"\W+", "_", tensor, flags=re.ASCII).strip("_")
+    if not name[:1].isalpha() or name.lower() in ("true", "false", "null"):
+        name = f"input_{name}"
+    while name in taken:
+        name += "_in"
+    return name
+
+
+def _relative(entry: Entry, folder: Path | None) -> Entry:
+    value = dict(entry.value)
+    for key in value.keys() & {"path", "labels", "file"} if folder else ():
+        if isinstance(value[key], str) and not value[key].startswith(remote.HUB) and folder:
+            file = Path(value[key])
+            if file.is_relative_to(folder):
+                relative = file.relative_to(folder).as_posix()
+                value[key] = f"{os.curdir}/{relative}" if relative.startswith("~") else relative
+    return replace(entry, value=value["path"] if value.keys() == {"path"} else value)

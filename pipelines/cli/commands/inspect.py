@@ -1,0 +1,41 @@
+"""`tightrope inspect`."""
+
+import logging
+from collections.abc import Iterable
+
+import click
+
+from tightrope.cli.options import Setup, common_options
+from tightrope.cli.terminal import printable
+from tightrope.schemas.errors import TightropeError
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@click.option("--entry", metavar="NAME", help="Which model, in a file that packs several.")
+@click.option("--quick", is_flag=True, help="Only read the file. Measuring prepares the model and runs it.")
+@common_options
+def command(name: str, entry: str | None, quick: bool, setup: Setup) -> None:
+    """Show a model's tensors, its memory and its smallest budget.
+
+    MODEL is a file, a folder or hf://owner/repository.
+    """
+    from tightrope.authoring.models import open_model
+    from tightrope.authoring.starter import starter
+    from tightrope.loading import load
+    from tightrope.reports.model import declared, measured
+
+    model, source = open_model(name, entry)
+    _show(declared(source))
+    if quick:
+        return
+    try:
+        with setup.open(load(starter(model, source).to_dict(), setup.overrides)) as pipeline:
+            _show(measured(pipeline.plan()))
+    except TightropeError as error:
+        logging.getLogger("tightrope").warning("its memory could not be measured: %s", error)
+
+
+def _show(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.echo(printable(line))
