@@ -16,6 +16,7 @@ from typing import Any
 import click
 
 from tightrope.cli import commands
+from tightrope.cli.completion import with_completion
 from tightrope.cli.options import verbose_option
 from tightrope.cli.terminal import log_to_stderr
 from tightrope.schemas.errors import PipelineError, TightropeError
@@ -35,7 +36,8 @@ class _Commands(click.Group):
         names = self.list_commands(ctx)
         # An unknown name loads them all, so that click can suggest the nearest.
         for name in [cmd_name] if cmd_name in names else names:
-            self.add_command(importlib.import_module(f"{commands.__name__}.{name}").command, name)
+            command = importlib.import_module(f"{commands.__name__}.{name}").command
+            self.add_command(with_completion(command), name)
         return self.commands.get(cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -3,8 +3,6 @@
 # Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
 # ruff: noqa: PTH110, PTH112, PTH113, PTH202
 
-# ruff: noqa: PTH (a result names its input as it was typed, which pathlib would tidy)
-
 from __future__ import annotations
 
 import os
@@ -24,7 +22,7 @@ from tightrope.schemas.spec import InputSpec
 from tightrope.schemas.units import MiB, format_size
 
 # What a folder is searched for, besides videos. A file that is named directly may have any suffix.
-_SUFFIXES = {
+SUFFIXES = {
     "image": (
         *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
         *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
@@ -56,6 +54,44 @@ class Item(NamedTuple):
     video: int | None = None  # The same for all frames of one video.
 
 
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """Turns an entry into its items. It pickles, so that another machine can do that."""
+
+    kinds: Mapping[str, str]
+    free: str | None  # The input that entries feed.
+    named: Mapping[str, str]
+    fixed: Mapping[str, str]  # The named inputs, as read.
+    every: int
+    decoder_room: int | None  # For videos that were not known in time to make room for them.
+
+    def items(self, entry: Entry, number: int) -> Iterator[Item]:
+        name = entry.name
+        try:
+            if entry.error:
+                raise InputError(entry.error)
+            if self.free is None:
+                yield Item(Label(self.named), self.fixed)
+            elif self.is_video(entry):
+                yield from self._frames(self.free, name, number)
+            else:
+                yield Item(Label(name), {**self.fixed, self.free: _read(self.kinds[self.free], name)})
+        except TightropeError as failure:
+            yield Item(Label(name), failure)
+
+    def is_video(self, entry: Entry) -> bool:
+        return self.free is not None and _is_video(self.kinds[self.free], entry.name)
+
+    def _frames(self, input_name: str, path: str, number: int) -> Iterator[Item]:
+        if self.decoder_room is not None and video.decoder_bytes(path) > self.decoder_room:
+            raise InputError(
+                f"{path} came through a pipe, after the budget was shared out with no room to decode it; "
+                "name a video as INPUT, or in a list that is a file"
+            )
+        for frame in video.frames(path, self.every):
+            yield Item(Label(path, frame.number, frame.time), {**self.fixed, input_name: frame.pixels}, number)
+
+
 class Inputs:
     """A job's items. Whatever can be listed beforehand is, so that a bad call is refused before a model loads."""
 
@@ -68,20 +104,23 @@ class Inputs:
         every: int,
         *,
         bounded: bool,
+        avoided: Path | None = None,
     ) -> None:
+        """`avoided` is a folder that searches pass over, since the job writes there."""
         for name in named:
             if name not in specs:
                 raise click.UsageError(f"the pipeline has no input {name!r}{did_you_mean(name, specs)}")
-        self._kinds = {name: spec.type for name, spec in specs.items()}
+        self._kinds: dict[str, str] = {name: spec.type for name, spec in specs.items()}
+        self._avoided = avoided
         if not arguments and list_file is None:
             arguments, named = self._lend_one(named)
-        self._free = _free_input(specs, named, given=bool(arguments) or list_file is not None)
-        self._named, self._every, self._bounded = named, every, bounded
-        self._fixed = {name: self._read(name, value) for name, value in named.items()}
+        free = _free_input(specs, named, given=bool(arguments) or list_file is not None)
+        fixed = {name: _read(self._kinds[name], value) for name, value in named.items()}
+        self._kind = self._kinds[free] if free else ""
         self.settings = {"--every": every, "--input": dict(named)}  # What shapes the items besides their names.
 
         self._piped: Iterable[Entry] | None = None
-        listed = self._entries(arguments)
+        listed = self._entries(arguments) if free else iter([Entry("")])
         if list_file is not None and list_file != "-" and (os.path.isfile(list_file) or not os.path.exists(list_file)):
             listed = chain(listed, self._listed_in(list_file))
         elif list_file is not None:
@@ -92,42 +131,35 @@ class Inputs:
         self.longest_name = 0
         self.set_aside = 0  # For the video decoder.
         self._survey()
+        self.reader = Reader(
+            self._kinds, free, named, fixed, every, self.set_aside if self._piped and bounded else None
+        )
 
     def __iter__(self) -> Iterator[Item]:
-        if self._free is None:
-            yield Item(Label(self._named), self._fixed)
-            return
-        number = -1
-        for number, (name, error) in enumerate(chain(self._listing, self._piped or ())):
-            try:
-                if error:
-                    raise InputError(error)
-                if self._is_video(self._free, name):
-                    yield from self._frames(self._free, name, number)
-                else:
-                    yield Item(Label(name), {**self._fixed, self._free: self._read(self._free, name)})
-            except TightropeError as failure:
-                yield Item(Label(name), failure)
-        if number < 0:
+        for number, entry in enumerate(self.entries()):
+            yield from self.reader.items(entry, number)
+
+    def entries(self) -> Iterator[Entry]:
+        entry = None
+        for entry in chain(self._listing, self._piped or ()):
+            yield entry
+        if entry is None:
             raise InputError(_EMPTY)
 
     def _lend_one(self, named: Mapping[str, str]) -> tuple[Sequence[str], Mapping[str, str]]:
         """With no INPUT, a sole `--input`, or one that holds many items, takes its place."""
         for name, value in named.items() if len(named) == len(self._kinds) else ():
             is_folder = self._kinds[name] != "text" and os.path.isdir(value)
-            if len(named) == 1 or is_folder or self._is_video(name, value):
+            if len(named) == 1 or is_folder or _is_video(self._kinds[name], value):
                 return [value], {other: each for other, each in named.items() if other != name}
         return (), named
 
     def _survey(self) -> None:
-        if self._free is None:
-            self.count = 1
-            return
         count = videos = 0
         for name, _ in self._listing:
             count += 1
             self.longest_name = max(self.longest_name, len(name))
-            if self._is_video(self._free, name):
+            if _is_video(self._kind, name):
                 videos += 1
                 self.longest_name = max(self.longest_name, len(str(Label(name, 99_999))))
                 with suppress(TightropeError):  # It fails again in its turn, as one item.
@@ -141,46 +173,39 @@ class Inputs:
             yield from self._in_folder(argument) if os.path.isdir(argument) else [Entry(argument)]
 
     def _listed_in(self, list_file: str) -> Iterator[Entry]:
-        is_text = self._free and self._kinds[self._free] == "text"
         for line in lines_of(list_file):
             try:
-                yield from [Entry(line)] if is_text else self._entries([path_on(line)])
+                yield from [Entry(line)] if self._kind == "text" else self._entries([path_on(line)])
             except InputError as error:
                 yield Entry(path_on(line), str(error))
 
     def _in_folder(self, folder: str) -> Iterator[Entry]:
-        assert self._free
-        name, kind = self._free, self._kinds[self._free]
-        found = files_in(folder, lambda path: path.lower().endswith(_SUFFIXES[kind]) or self._is_video(name, path))
+        kind = self._kind
+        found = files_in(
+            folder, lambda path: path.lower().endswith(SUFFIXES[kind]) or _is_video(kind, path), self._avoided
+        )
         if (first := next(found, None)) is None:
-            wanted = "images or videos" if kind == "image" else f"{' or '.join(_SUFFIXES[kind])} files"
+            wanted = "images or videos" if kind == "image" else f"{' or '.join(SUFFIXES[kind])} files"
             raise InputError(f"the folder {folder} holds no {wanted}")
         return chain([first], found)
 
-    def _is_video(self, input_name: str, path: str) -> bool:
-        return self._kinds[input_name] == "image" and video.is_video(path)
 
-    def _frames(self, input_name: str, path: str, number: int) -> Iterator[Item]:
-        if self._piped and self._bounded and video.decoder_bytes(path) > self.set_aside:
-            raise InputError(
-                f"{path} came through a pipe, after the budget was shared out with no room to decode it; "
-                "name a video as INPUT, or in a list that is a file"
-            )
-        for frame in video.frames(path, self._every):
-            yield Item(Label(path, frame.number, frame.time), {**self._fixed, input_name: frame.pixels}, number)
+def _is_video(kind: str, path: str) -> bool:
+    return kind == "image" and video.is_video(path)
 
-    def _read(self, input_name: str, value: str) -> str:
-        """The pipeline reads images and tensors itself, but takes any string for a text input as the text."""
-        if self._kinds[input_name] != "text" or not os.path.isfile(value):
-            return value
-        try:
-            if os.path.getsize(value) > _TEXT_BYTES:
-                raise InputError(f"{value} is larger than {format_size(_TEXT_BYTES)}, the limit for a text file")
-            return Path(value).read_text(encoding="utf-8-sig").removesuffix("\n")
-        except UnicodeDecodeError:
-            raise InputError(f"{value} is not UTF-8 text; save it as UTF-8") from None
-        except OSError as error:
-            raise InputError(f"cannot read {value}: {error.strerror}") from error
+
+def _read(kind: str, value: str) -> str:
+    """The pipeline reads images and tensors itself, but takes any string for a text input as the text."""
+    if kind != "text" or not os.path.isfile(value):
+        return value
+    try:
+        if os.path.getsize(value) > _TEXT_BYTES:
+            raise InputError(f"{value} is larger than {format_size(_TEXT_BYTES)}, the limit for a text file")
+        return Path(value).read_text(encoding="utf-8-sig").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{value} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {value}: {error.strerror}") from error
 
 
 def _free_input(specs: Mapping[str, InputSpec], named: Mapping[str, str], *, given: bool) -> str | None:

@@ -13,6 +13,7 @@ from tightrope.schemas.errors import TightropeError
 if TYPE_CHECKING:
     from tightrope import Pipeline
     from tightrope.cli.results_file import ResultsFile
+    from tightrope.submitting import Submitter
 
 Result = Mapping[str, Any] | TightropeError
 
@@ -32,19 +33,21 @@ class Writer(Protocol):
     def write(self, label: Label, result: Result) -> None: ...
 
 
-def outcomes(pipeline: Pipeline, inputs: Iterable[Item], results: ResultsFile | None) -> Generator[Outcome, None, None]:
-    """One for each item, in order."""
+def outcomes(
+    pipeline: Pipeline, inputs: Iterable[Item], results: ResultsFile | None, *, is_single: bool = False
+) -> Generator[Outcome, None, None]:
+    """One for each item, in order. `is_single` says that there is exactly one."""
     items = iter(inputs)
     if pipeline.stateful:
         # Items that are already written run again, since the later ones depend on the state that they leave.
-        for label, result in _with_state(pipeline, items):
+        for label, result in _mapped(pipeline, items, is_single) if is_single else _with_state(pipeline, items):
             yield Outcome(label, (results and results.earlier(label)) or result)
     else:
         for item in items:
             if not (results and (earlier := results.earlier(item.label))):
                 items = chain([item], items)
                 del item  # It may be a whole video frame.
-                yield from _mapped(pipeline, items)
+                yield from _mapped(pipeline, items, is_single)
                 break
             yield Outcome(item.label, earlier)
     if results:
@@ -61,7 +64,7 @@ def _with_state(pipeline: Pipeline, items: Iterator[Item]) -> Iterator[Outcome]:
                     yield from _mapped(own, group)
 
 
-def _mapped(runner: Any, items: Iterator[Item]) -> Iterator[Outcome]:
+def _mapped(runner: Submitter, items: Iterator[Item], is_single: bool = False) -> Iterator[Outcome]:
     labels: deque[Label] = deque()  # Only as many as `map` reads ahead.
 
     def values() -> Iterator[Any]:
@@ -69,6 +72,7 @@ def _mapped(runner: Any, items: Iterator[Item]) -> Iterator[Outcome]:
             labels.append(item.label)
             yield item.value
 
-    for result in runner.map(values(), errors="return"):
+    # Only a list tells the pipeline that nothing follows, so that it gives the item all the cores.
+    for result in runner.map(list(values()) if is_single else values(), errors="return"):
         yield Outcome(labels.popleft(), result)
         del result

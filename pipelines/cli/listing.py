@@ -3,8 +3,6 @@
 # Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
 # ruff: noqa: PTH110, PTH112, PTH113, PTH116, PTH118, PTH208
 
-# ruff: noqa: PTH (a result names its input as it was typed, which pathlib would tidy)
-
 from __future__ import annotations
 
 import gzip
@@ -13,6 +11,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from tightrope.schemas.errors import InputError
@@ -41,9 +40,11 @@ class Listing:
             yield from (Entry(*json.loads(line)) for line in lines)
 
 
-def files_in(folder: str, wanted: Callable[[str], bool]) -> Iterator[Entry]:
+def files_in(folder: str, wanted: Callable[[str], bool], avoided: Path | None) -> Iterator[Entry]:
     """Depth first, by name. Links are followed, and a folder that two paths lead to is read once."""
     seen: set[tuple[int, int]] = set()
+    if avoided and avoided.is_dir() and not avoided.samefile(folder):
+        seen.add((avoided.stat().st_dev, avoided.stat().st_ino))
     skipped, first_skipped = 0, ""
     pending = [iter([folder])]
     while pending:

@@ -57,6 +57,11 @@ class ResultsFile:
                     self._record.write_text(json.dumps(record) + "\n", encoding="utf-8")
             yield
 
+    @property
+    def may_have_more(self) -> bool:
+        """False once `earlier` has come to the end of the lines."""
+        return self._reading
+
     def earlier(self, label: Label) -> Earlier | None:
         """What the file's next line says of this item; None once its lines have run out."""
         if not self._reading:

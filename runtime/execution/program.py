@@ -17,7 +17,7 @@ from tightrope.schemas.errors import BudgetError
 from tightrope.schemas.facts import Segment
 
 Phase = tuple[Call, ...] | Infer | Copy | Loop
-# Told the kind of event (step, load or unload), its name, and when it began and ended, on the thread where it happened.
+# Told an event's kind (step, copy, load or unload), name, start and end, on the thread where it happened.
 Observer = Callable[[str, str, float, float], None]
 
 _LOAD_SHARE = 0.02  # Windows widen until loading takes no more of their time than this.

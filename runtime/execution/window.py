@@ -112,11 +112,11 @@ class Window:
                 row.values.pop(slot, None)
                 self.claims[self.graph.places.get(slot, HOST)].release(row.sizes.pop(slot, 0))
 
-    def _spent(self, name: str, started: float) -> None:
+    def _spent(self, name: str, started: float, kind: str = "step") -> None:
         ended = perf_counter()
         self.tally.seconds[name] = self.tally.seconds.get(name, 0.0) + ended - started
         if self.program.observer:
-            self.program.observer("step", name, started, ended)
+            self.program.observer(kind, name, started, ended)
 
     def _block(self, steps: Sequence[Step], rows: Sequence[Row]) -> None:
         for phase in self.program.phases[id(steps)]:
@@ -140,7 +140,7 @@ class Window:
                         self._copy(phase, row)
                 else:
                     self._loop(phase, active)
-                self._spent(phase.name, started)
+                self._spent(phase.name, started, "copy" if isinstance(phase, Copy) else "step")
             self.free(rows, phase.frees)
 
     def _call(self, call: Call, row: Row) -> None:

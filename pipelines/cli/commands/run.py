@@ -4,21 +4,67 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import closing, nullcontext, redirect_stdout
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tightrope.cli.options import Setup, common_options, split_pair
-from tightrope.cli.terminal import erase_progress, printable, progress
+from tightrope.cli.terminal import erase_progress, printable, printable_lines, progress
 from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
+    from tightrope.cli.items import Inputs
     from tightrope.cli.job import Outcome, Writer
+    from tightrope.cli.results_file import ResultsFile
+    from tightrope.schemas.document import Document
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 log = logging.getLogger("tightrope")
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """The options, once they are known to go together."""
+
+    arguments: Sequence[str]
+    named: dict[str, str]
+    list_file: str | None
+    every: int
+    as_json: bool
+    output: Path | None
+    overwrite: bool
+    resume: bool
+    shown: Sequence[str]
+    draw: Path | None
+    font: Path | None
+    trace: Path | None
+    stats: bool
+    address: str | None
+
+    def __post_init__(self) -> None:
+        if self.overwrite and self.resume:
+            raise click.UsageError("give --resume or --overwrite, not both")
+        if not self.output and (self.resume or (self.overwrite and not self.trace)):
+            raise click.UsageError(f"--{'resume' if self.resume else 'overwrite'} needs --output FILE")
+        if self.font and not self.draw:
+            raise click.UsageError("--font needs --draw FOLDER")
+        if self.address is not None and (self.draw or self.trace or self.stats):
+            raise click.UsageError("--draw, --trace and --stats look at one process, so they do not go with --ray")
+        if not self.trace:
+            return
+        if self.output and self.trace.resolve() == self.output.resolve():
+            raise click.UsageError("give --trace and --output different files")
+        if self.trace.is_file() and not (self.overwrite or self.resume):
+            raise TightropeError(f"{self.trace} already exists; add --overwrite to replace it")
+        if not self.trace.parent.is_dir():
+            raise TightropeError(f"cannot write {self.trace}: there is no folder {self.trace.parent}")
 
 
 def _named(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
@@ -42,61 +88,105 @@ def _named(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[
 @click.option("--inputs-from", "list_file", metavar="FILE", help="Read inputs from a file, one a line; - is stdin.")
 @click.option("--every", metavar="N", type=click.IntRange(min=1), default=1, help="Take every Nth frame of a video.")
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON an item, in place of the table.")
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write those lines to a file.")
-@click.option("--overwrite", is_flag=True, help="Replace the output file if it exists.")
+@click.option("-o", "--output", type=_FILE, help="Write those lines to a file.")
+@click.option("--overwrite", is_flag=True, help="Replace the output or trace file if it exists.")
 @click.option("--resume", is_flag=True, help="Go on from where the output file stops.")
+@click.option(
+    "--show", "shown", metavar="NODE", multiple=True, help="Add a node's value to the outputs. May be repeated."
+)
+@click.option("--draw", metavar="FOLDER", type=_FOLDER, help="Save each image there, with its results drawn on it.")
+@click.option("--font", metavar="FILE", type=_EXISTING_FILE, help="The font that --draw writes with.")
+@click.option("--trace", metavar="FILE", type=_FILE, help="Write a timeline that Perfetto opens.")
+@click.option("--stats", is_flag=True, help="At the end, set what was planned beside what was measured.")
+@click.option("--ray", "address", metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one.")
 @common_options
-def command(
-    source: str,
-    arguments: Sequence[str],
-    named: dict[str, str],
-    list_file: str | None,
-    every: int,
-    as_json: bool,
-    output: Path | None,
-    overwrite: bool,
-    resume: bool,
-    setup: Setup,
-) -> None:
+def command(source: str, setup: Setup, **given: Any) -> None:
     """Run a pipeline over files, folders or videos.
 
     PIPELINE is a file or a built-in's name. An item that fails does not stop the rest; the exit status is then 1.
     """
     from tightrope.assembly import check
     from tightrope.cli.items import Inputs
-    from tightrope.cli.job import outcomes
     from tightrope.cli.json_lines import JsonLines
     from tightrope.cli.results_file import ResultsFile
+    from tightrope.cli.showing import showing
     from tightrope.cli.table import Table
 
-    if output == Path("-"):
-        output, as_json = None, True
-    if overwrite and resume:
-        raise click.UsageError("give --resume or --overwrite, not both")
-    if (overwrite or resume) and not output:
-        raise click.UsageError(f"--{'resume' if resume else 'overwrite'} needs --output FILE")
-    results = ResultsFile(output, overwrite=overwrite, resume=resume) if output else None
+    if given["output"] == Path("-"):
+        given |= {"output": None, "as_json": True}
+    call = _Call(**given)
+    results = ResultsFile(call.output, overwrite=call.overwrite, resume=call.resume) if call.output else None
     document = setup.load(source)
     if document.problems:  # Before the arguments are judged against inputs that may be placeholders.
         check(document)
-    inputs = Inputs(document.spec.inputs, arguments, named, list_file, every, bounded="host" in setup.budget(document))
+    document = showing(document, call.shown)
+    bounded = "host" in setup.budget(document)
+    inputs = Inputs(
+        document.spec.inputs, call.arguments, call.named, call.list_file, call.every, bounded=bounded, avoided=call.draw
+    )
 
     writers: list[Writer] = [results] if results else []
-    if as_json:
+    if call.as_json:
         writers.append(JsonLines(sys.stdout.buffer))
     elif not results:
         writers.append(Table(sys.stdout, inputs.longest_name))
-    shows_errors = not (as_json or results) and sys.stdout.isatty()
-    with (
-        redirect_stdout(sys.stderr),  # What a Python node prints must not end up among the results.
-        setup.open(document, inputs.set_aside) as pipeline,
-        results.opened(pipeline.fingerprint(), inputs.settings) if results else nullcontext(),
-        closing(outcomes(pipeline, inputs, results)) as finished,
-    ):
+    shows_errors = not (call.as_json or results) and sys.stdout.isatty()
+    faults: list[str] = []
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # What a Python node prints must stay out of the results.
+        if call.address is None:
+            finished = _here(stack, call, setup, document, inputs, results, faults)
+        else:
+            from tightrope.cli.ray_job import on_ray
+
+            finished = stack.enter_context(on_ray(call.address, source, call.shown, setup, document, inputs, results))
         done, failed = _deliver(finished, writers, inputs.count, log_errors=not shows_errors)
     if failed:
-        log.error("%s of %s failed", f"{failed:,}", "1 item" if done == 1 else f"{done:,} items")
+        faults.append(f"{failed:,} of {'1 item' if done == 1 else f'{done:,} items'} failed")
+    for fault in faults:
+        log.error("%s", fault)
+    if faults:
         sys.exit(1)
+
+
+def _here(
+    stack: ExitStack,
+    call: _Call,
+    setup: Setup,
+    document: Document,
+    inputs: Inputs,
+    results: ResultsFile | None,
+    faults: list[str],
+) -> Iterator[Outcome]:
+    """The job in this process. As `stack` closes, `faults` gets what went wrong besides the items."""
+    from tightrope.cli.job import outcomes
+
+    # Imported before the pipeline opens, so that the budget counts them.
+    if call.stats:
+        from tightrope.reports.measured import planned_and_measured
+    if call.trace:
+        from tightrope.reports.trace import tracing
+    if call.draw:
+        from tightrope.cli.pictures import Pictures
+
+    pictures = Pictures(call.draw, call.font, inputs.reader) if call.draw else None
+    pipeline = stack.enter_context(setup.open(document, inputs.set_aside + (pictures.set_aside if pictures else 0)))
+    if pictures:
+        stack.enter_context(pictures.opened(pipeline, faults.append))
+    if results:
+        stack.enter_context(results.opened(pipeline.fingerprint(), inputs.settings))
+    if call.trace:
+        stack.enter_context(tracing(pipeline, call.trace, faults.append))
+    items = pictures.noting(inputs) if pictures else inputs
+    finished = stack.enter_context(closing(outcomes(pipeline, items, results, is_single=inputs.count == 1)))
+
+    def then_stats(each: Iterator[Outcome]) -> Iterator[Outcome]:
+        yield from each
+        if call.stats:
+            erase_progress()
+            click.echo(printable_lines(planned_and_measured(pipeline)), err=True)
+
+    return then_stats(pictures.drawing(finished) if pictures else finished)
 
 
 def _deliver(

@@ -1,0 +1,62 @@
+"""`--show`: any node's value, as one more output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+
+from tightrope.schemas.document import Document
+from tightrope.schemas.errors import KeyPath
+from tightrope.schemas.spec import NodeSpec, Reference
+
+_Includes = dict[KeyPath, Document]
+
+
+def showing(document: Document, references: Sequence[str]) -> Document:
+    spec = document.spec
+    last = next(reversed(spec.nodes))
+    outputs = dict(spec.outputs or {last: last})
+    added = [reference for reference in references if reference not in outputs]
+    if not added:
+        return document
+
+    def locate(path: KeyPath) -> str:
+        return "--show" if len(path) > 1 and path[0] == "outputs" and path[1] in added else document.locate(path)
+
+    return _with_outputs(replace(document, locate=locate), outputs, {each: each for each in added})
+
+
+def _with_outputs(document: Document, outputs: Mapping[str, Reference], added: Mapping[str, str]) -> Document:
+    nodes, includes = dict(document.spec.nodes), dict(document.includes)
+    first = next(iter(document.spec.inputs))
+    shown = {name: _expose(reference, nodes, ("nodes",), includes, first) for name, reference in added.items()}
+    spec = document.spec.model_copy(update={"nodes": nodes, "outputs": {**outputs, **shown}})
+    return replace(document, spec=spec, includes=includes)
+
+
+def _expose(reference: str, nodes: dict[str, NodeSpec], path: KeyPath, includes: _Includes, first: str) -> str:
+    """What to read for `reference`. A node inside a block or an include is read from a twin of that, added here.
+
+    A twin runs the work again, but leaves every other value as it was.
+    """
+    name, _, rest = reference.partition(".")
+    inner = rest.partition(".")[0]
+    node, included = nodes.get(name), includes.get((*path, name))
+    if node is None or inner not in (included.spec.nodes if included else node.nodes):
+        return reference
+    if included and inner in (included.spec.outputs or [next(reversed(included.spec.nodes))]):
+        return reference
+    twin = next(each for number in count(1) if (each := f"{name}-shown{number}") not in nodes)
+    if included:
+        includes[(*path, twin)] = _with_outputs(included, {}, {"value": rest})
+        above = dict(zip(nodes, [first, *nodes], strict=False))[name]
+        nodes[twin] = node.model_copy(update={"wiring": node.wiring or above, "otherwise": None})
+        return f"{twin}.value"
+    for where, each in list(includes.items()):
+        if where[: len(path) + 1] == (*path, name):
+            includes[(*path, twin, *where[len(path) + 1 :])] = each
+    body = dict(node.nodes)
+    outputs = {rest: _expose(rest, body, (*path, twin, "nodes"), includes, node.element)}
+    nodes[twin] = node.model_copy(update={"nodes": body, "outputs": outputs, "otherwise": None})
+    return twin

@@ -1,0 +1,76 @@
+"""The callable for `map_batches`, and what an actor that holds a pipeline asks of Ray."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tightrope.assembly import documents_in
+from tightrope.budget import by_place
+from tightrope.loading import load
+from tightrope.pipeline import Pipeline, Spec
+from tightrope.schemas.document import Document
+from tightrope.schemas.errors import InputError, TightropeError
+from tightrope.schemas.facts import HOST
+from tightrope.schemas.units import MiB
+from tightrope.schemas.values import Array
+
+# A worker with Ray Data, Arrow and pandas imported. The budget bounds what the pipeline adds to that.
+_WORKER_BYTES = 256 * MiB
+
+
+class PipelineActor:
+    """For `Dataset.map_batches`: each actor holds one pipeline. It takes the same arguments as `Pipeline.load`.
+
+    Each row is an item, with a column for each input. Every column is kept, and two are added: `outputs`, as JSON
+    text, and `error`. One of the two is null.
+    """
+
+    def __init__(self, source: Spec, **options: Any) -> None:
+        self._pipeline = Pipeline.load(source, **options)
+
+    @staticmethod
+    def arguments(source: Spec, *, threads: int = 1, **options: Any) -> dict[str, Any]:
+        """Keywords for `map_batches`, which give each actor this pipeline and declare its cores, budget and GPU."""
+        document = load(source, options.get("set"))
+        budget = document.spec.memory | by_place(options.get("memory"))
+        return {
+            "fn_constructor_args": (source,),
+            "fn_constructor_kwargs": {**options, "threads": threads},
+            **resources(document, budget, options.get("device"), threads),
+        }
+
+    def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        names = list(self._pipeline.inputs)
+        if missing := [name for name in names if name not in batch]:
+            raise InputError(f"the input {missing[0]!r} needs a column of that name; the columns are {list(batch)}")
+        if self._pipeline.stateful:
+            raise InputError("a pipeline with `state` needs its items in order, which `map_batches` does not keep")
+        items = [dict(zip(names, row, strict=True)) for row in zip(*(batch[name] for name in names), strict=True)]
+        outputs, errors = np.full(len(items), None), np.full(len(items), None)
+        for row, result in enumerate(self._pipeline.map(items, errors="return")):
+            if isinstance(result, TightropeError):
+                errors[row] = str(result).encode(errors="backslashreplace").decode()  # Arrow takes only UTF-8.
+            else:
+                outputs[row] = json.dumps(result.to_dict(), default=str)
+        return {**batch, "outputs": outputs, "error": errors}
+
+
+def resources(document: Document, budget: Mapping[str, int], device: str | None, threads: int) -> dict[str, Any]:
+    """Ray's options for one actor. Ray shows it only its own devices, numbered from 0."""
+    stated = {spec.device or device or "" for each in documents_in(document) for spec in each.spec.models.values()}
+
+    def count(kind: str) -> int:
+        numbers = [number for name, _, number in (each.partition(":") for each in stated) if name == kind]
+        return max((int(number) + 1 if number.isdecimal() else 1 for number in numbers), default=0)
+
+    wanted = {
+        "num_cpus": threads,
+        "num_gpus": count("cuda"),
+        "memory": HOST in budget and budget[HOST] + _WORKER_BYTES,
+        "resources": count("ascend") and {"NPU": count("ascend")},
+    }
+    return {name: amount for name, amount in wanted.items() if amount}
