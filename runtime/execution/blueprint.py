@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.memory.host import usable_cores
@@ -51,7 +52,8 @@ class Blueprint:
         """`room` is what a prepare child may take. Raises TooLargeToPrepare if whole models would take more."""
 
         def facts_for(model: str, probes: Mapping[str, Probe]) -> ModelFacts:
-            return self._facts(model, probes, cut, room)
+            facts, use = self._facts(model, probes, cut, room), self.graph.models[model]
+            return replace(facts, precision=use.precision or facts.precision, notes=(*use.notes, *facts.notes))
 
         if cut not in self._requests:
             self._requests[cut] = Request(price(self.graph, facts_for), self.threads)

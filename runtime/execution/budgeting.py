@@ -53,7 +53,8 @@ def choose_layout(
     place = next(place for place, budget in budgets.items() if lean.committed(place) > budget.capacity)
     smallest = with_margin(lean.committed(place), place)
     where = "" if place == HOST else f" on {place}"
-    message = f"{format_size(budgets[place].capacity)}{where} is too little for this pipeline"
+    what = "this pipeline" if len(blueprints) == 1 else f"these {len(blueprints)} pipelines"
+    message = f"{format_size(budgets[place].capacity)}{where} is too little for {what}"
     raise BudgetError(f"{message}; the smallest budget that works is {format_size(smallest)}", smallest, place)
 
 

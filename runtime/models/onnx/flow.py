@@ -19,7 +19,7 @@ def reads_of(node: NodeProto) -> Iterator[str]:
     """Its inputs, and whatever its subgraphs take from outside."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         used = (*(name for inner in graph.node for name in reads_of(inner)), *(each.name for each in graph.output))
         yield from (name for name in used if name not in own)

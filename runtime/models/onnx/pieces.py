@@ -181,5 +181,7 @@ def _rename(graph: GraphProto) -> None:
         node.output[:] = map(renamed, list(node.output))
         for label in ("name", "doc_string", "metadata_props"):
             node.ClearField(label)
-    for named in (*graph.input, *graph.initializer, *graph.output):
-        named.name = renamed(named.name)
+    for value in (*graph.input, *graph.output):
+        value.name = renamed(value.name)
+    for weight in graph.initializer:
+        weight.name = renamed(weight.name)
