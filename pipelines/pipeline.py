@@ -6,7 +6,8 @@ import copy
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
 from tightrope.assembly import Files, check, documents_in
@@ -17,6 +18,7 @@ from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.execution.task import StreamState, Task
 from tightrope.runtime.memory.host import resident_bytes
 from tightrope.runtime.models import cache
+from tightrope.runtime.planning.graph import Graph
 from tightrope.runtime.planning.place import Wishes
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import PipelineError, did_you_mean
@@ -34,6 +36,7 @@ class Pipeline(Submitter):
 
     `spec` is a dict or a `PipelineSpec`. `memory` replaces the spec's own budget; on a shared `runtime`, that one's
     holds. `device` and `precision` apply to the models that name none. `set` changes values by dotted path.
+    `calibrate` is a folder of typical inputs, for `int8` and `fastest`.
     """
 
     def __init__(
@@ -63,14 +66,46 @@ class Pipeline(Submitter):
         self._core = (runtime or Runtime(self._document.spec.memory | by_place(memory), **limits))._core
         try:
             wishes = Wishes(device, precision, threads, self._document.spec.devices)
-            self._program = self._core.add(with_precisions(graph, wishes, calibrate, self._core), wishes, before)
+            self._program = self._core.add(self._settled(graph, wishes, calibrate), wishes, before)
         except BaseException:
             if runtime is None:
                 self._core.close()
             raise
-        self._state = StreamState() if graph.states else None
+        self._begin(owns_runtime=runtime is None)
+
+    @classmethod
+    def _together(
+        cls,
+        documents: Sequence[Document],
+        runtime: Runtime,
+        wishes: Wishes,
+        calibrate: str | os.PathLike[str] | None = None,
+    ) -> list[Pipeline]:
+        """Several, fitted into the runtime's budget at once."""
+        core, pipelines = runtime._core, [cls.__new__(cls) for _ in documents]
+        before, checked = core.outside_bytes(), []
+        for pipeline, document in zip(pipelines, documents, strict=True):
+            pipeline._core, pipeline._document, pipeline._files = core, document, Files()
+            checked.append((check(document, pipeline._files), replace(wishes, devices=document.spec.devices)))
+        graphs = [
+            (each._settled(graph, own, calibrate), own) for each, (graph, own) in zip(pipelines, checked, strict=True)
+        ]
+        for pipeline, program in zip(pipelines, core.add_all(graphs, before), strict=True):
+            pipeline._program = program
+            pipeline._begin(owns_runtime=False)
+        return pipelines
+
+    def _settled(self, graph: Graph, wishes: Wishes, calibrate: str | os.PathLike[str] | None) -> Graph:
+        return with_precisions(graph, wishes, calibrate, self._core, self.inputs, self._content)
+
+    def _content(self) -> tuple[object, object]:
+        specs = [_content_of(each.spec) for each in documents_in(self._document)]
+        return specs, [cache.digest_of(path) for path in self._files.found if path.is_file()]
+
+    def _begin(self, *, owns_runtime: bool) -> None:
         core, program = self._core, self._program
-        self._close = core.close if runtime is None else lambda: core.remove(program)
+        self._state = StreamState() if program.plan.graph.states else None
+        self._close = core.close if owns_runtime else lambda: core.remove(program)
         self._finalizer = weakref.finalize(self, _on_another_thread, self._close)
         self._finalizer.atexit = False
 
@@ -105,10 +140,8 @@ class Pipeline(Submitter):
 
     def fingerprint(self) -> str:
         """Changes when the answers might: with the pipeline, its files, its models or their precision."""
-        specs = [_content_of(each.spec) for each in documents_in(self._document)]
         precisions = {model: facts.precision for model, facts in self._program.plan.priced.facts.items()}
-        files = [cache.digest_of(path) for path in self._files.found if path.is_file()]
-        return cache.key_of(specs, files, self._core.digests(self._program), precisions)
+        return cache.key_of(*self._content(), self._core.digests(self._program), precisions)
 
     def close(self) -> None:
         """Cancel what is pending, stop what is running, and free the models. It is safe to repeat."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from tightrope.nodes.intake import Intake, TakeImage
 from tightrope.runtime.execution.blueprint import Blueprint, TooLargeToPrepare
+from tightrope.runtime.models.digests import weight_digests
 from tightrope.runtime.planning.fit import WORK, Request, fit, leanest
 from tightrope.runtime.planning.graph import Call
 from tightrope.runtime.planning.plan import Budget, Layout, Plan
@@ -39,10 +39,11 @@ def choose_layout(
     `start` loads the engines and measures the floors. It is put off, so that preparing has that memory too.
     """
     whole = None
-    if all(_could_stay(blueprints, place, capacity, room) for place, capacity in capacities.items()):
+    could_stay = all(_could_stay(blueprints, place, capacity, room) for place, capacity in capacities.items())
+    if could_stay and not _share_weights(blueprints):
         with suppress(TooLargeToPrepare):
             whole = [each.request(cut=False, room=room) for each in blueprints]
-    layout = fit(whole, start()) if whole and not _share_weights(whole) else None
+    layout = fit(whole, start()) if whole else None
     if layout and layout.resident >= layout.budgets.keys() and layout.lanes == max(p.threads for p in layout.plans):
         return layout
     cut = [each.request(cut=True, room=room) for each in blueprints]
@@ -63,11 +64,11 @@ def _could_stay(blueprints: Sequence[Blueprint], place: str, capacity: int, room
     return sum(weights.values()) <= (room() - _ENGINE_BYTES if place == HOST else capacity)
 
 
-def _share_weights(requests: Sequence[Request]) -> bool:
+def _share_weights(blueprints: Sequence[Blueprint]) -> bool:
     """Different models with weights in common are better cut, since they then have segments in common."""
-    models = {facts.segments[0].key: facts for request in requests for facts in request.priced.facts.values()}
-    counts = Counter(digest for facts in models.values() for digest in facts.digests)
-    return any(count > 1 for count in counts.values())
+    files = {digest: file for each in blueprints for digest, file in each.shareable().items()}
+    each_own = [weight_digests(file, digest) for digest, file in files.items()] if len(files) > 1 else []
+    return sum(map(len, each_own)) > len(frozenset().union(*each_own))
 
 
 def item_need(plan: Plan, item: Mapping[str, Type], budgets: Mapping[str, Budget], place: str) -> int:

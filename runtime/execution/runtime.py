@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -37,7 +37,7 @@ class Core:
     def __init__(
         self, stated: Mapping[str, int], whole_process: bool, set_aside: int, most_pending: int, most_pending_bytes: int
     ) -> None:
-        self._stated = stated
+        self.stated = stated
         self._whole_process = whole_process
         self._floor = _HEADROOM_BYTES + set_aside
         self._ledger = Ledger()
@@ -65,27 +65,31 @@ class Core:
         """Real use that the pool does not explain. Only differences between two readings mean anything."""
         return resident_bytes() - self.pools[HOST].used
 
-    def _backend(self, key: BackendKey) -> Backend:
+    def backend(self, key: BackendKey) -> Backend:
         if key not in self._backends:
             self._backends[key] = backend_class(key[0])(key[1])
         return self._backends[key]
 
     def add(self, graph: Graph, wishes: Wishes, outside_before: int) -> Program:
         """`outside_before` is `outside_bytes` from before the pipeline was read."""
+        return self.add_all([(graph, wishes)], outside_before)[0]
+
+    def add_all(self, graphs: Sequence[tuple[Graph, Wishes]], outside_before: int) -> list[Program]:
+        """Fitted in one go, so that a refusal names a budget for all, and no model is prepared whole in vain."""
         self.check_process()
         with self._changing:
             if self._is_closed:
                 raise PipelineError("the runtime is closed")
             self._counted = 0 if self._counted == 0 else outside_before
-            blueprint, program = Blueprint(graph, wishes, self._backend), Program(self._refuse)
-            blueprints = {**self._blueprints, program: blueprint}
+            added = {Program(self._refuse): Blueprint(graph, wishes, self.backend) for graph, wishes in graphs}
+            blueprints = self._blueprints | added
             with self.scheduler.paused():
-                start = partial(self._start, blueprint)
-                layout = choose_layout(list(blueprints.values()), self._stated, self.room_to_prepare, start)
+                start = partial(self._start, list(added.values()))
+                layout = choose_layout(list(blueprints.values()), self.stated, self.room_to_prepare, start)
                 verify(layout)
                 self._blueprints = blueprints
                 self._install(layout)
-            return program
+            return list(added)
 
     def room_to_prepare(self) -> int:
         """Idle weights make way, since the child's memory counts with ours."""
@@ -94,11 +98,11 @@ class Core:
             host.evict()
         return self._host_capacity - max(host.fixed, self._floor) - max(0, self.outside_bytes() - (self._counted or 0))
 
-    def _start(self, blueprint: Blueprint) -> dict[str, Budget]:
-        for step in walk(blueprint.graph.steps):
+    def _start(self, blueprints: Sequence[Blueprint]) -> dict[str, Budget]:
+        for step in walk([step for each in blueprints for step in each.graph.steps]):
             if isinstance(step, Call):
                 step.op.warm()
-        for key, backend in blueprint.backends.items():
+        for key, backend in (pair for each in blueprints for pair in each.backends.items()):
             if key not in self._workspaces:
                 backend.start()
                 for place in (backend.place, backend.tensor_place):
@@ -109,8 +113,8 @@ class Core:
         now = self.outside_bytes()
         self._floor += max(0, now - (self._counted or 0))
         self._counted = now
-        budgets = {place: Budget(self._stated.get(place, _UNLIMITED), place in self._stated, 0) for place in self.pools}
-        return budgets | {HOST: Budget(self._host_capacity, HOST in self._stated, self._floor)}
+        budgets = {place: Budget(self.stated.get(place, _UNLIMITED), place in self.stated, 0) for place in self.pools}
+        return budgets | {HOST: Budget(self._host_capacity, HOST in self.stated, self._floor)}
 
     def _install(self, layout: Layout) -> None:
         self.layout = layout

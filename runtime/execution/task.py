@@ -84,8 +84,9 @@ class Task:
     def finish(self) -> None:
         self.inputs, self.owner = {}, None
         self._done.release()
-        if self.on_done:
-            self.on_done(self)
+        on_done, self.on_done = self.on_done, None  # Or a cycle would keep the outputs until the next collection.
+        if on_done:
+            on_done(self)
 
     def wait(self) -> None:
         with self._done:

@@ -1,0 +1,1 @@
+"""`tightrope serve`: the Open Inference Protocol over HTTP and gRPC. Nothing here is public."""

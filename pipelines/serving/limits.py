@@ -1,0 +1,64 @@
+"""How much the server may hold on its own account, and for how long."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tightrope.schemas.errors import BudgetError
+from tightrope.schemas.facts import HOST
+from tightrope.schemas.units import KiB, MiB, format_size
+
+MOST_CONNECTIONS = 128
+MOST_GRPC_CONNECTIONS = 64
+CHUNK_BYTES = 16 * KiB  # What a connection reads or writes at a time, and the most for a request's headers.
+LEAST_REQUEST_MEMORY = 4 * MiB
+
+_MOST_REQUEST_MEMORY = 256 * MiB
+_BUDGET_SHARE = 12
+_CONNECTION_BYTES = 3 * CHUNK_BYTES
+_GRPC_CONNECTION_BYTES = 128 * KiB
+_WARMING_BYTES = 2 * MiB  # Code and caches that only the first requests touch.
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    budget: int | None
+    stated_request_memory: int | None
+    has_grpc: bool
+    most_requests: int
+    most_streams: int
+    stream_seconds: float
+    client_seconds: float
+    drain_seconds: float
+
+    @property
+    def request_memory(self) -> int:
+        """For bodies, their decoded forms, answers and the state of streams, all together."""
+        share = self.budget // _BUDGET_SHARE // MiB * MiB if self.budget else _MOST_REQUEST_MEMORY
+        return self.stated_request_memory or min(max(share, LEAST_REQUEST_MEMORY), _MOST_REQUEST_MEMORY)
+
+    @property
+    def largest_body(self) -> int:
+        """It must fit beside its decoded form and its answer."""
+        return min((self.request_memory - 256 * KiB) // 3 // MiB, 2047) * MiB
+
+    @property
+    def litter(self) -> int:
+        """How much freed memory may stay in the heap."""
+        return self.request_memory // 16
+
+    @property
+    def set_aside(self) -> int:
+        http = self.request_memory + self.litter + MOST_CONNECTIONS * _CONNECTION_BYTES + _WARMING_BYTES
+        # grpcio copies a message twice on its way to Python, one message at a time.
+        return http + self.has_grpc * (2 * self.largest_body + MOST_GRPC_CONNECTIONS * _GRPC_CONNECTION_BYTES)
+
+    def restated(self, error: BudgetError) -> BudgetError:
+        """A larger budget sets more aside, so the one that the runtime names would not be enough."""
+        if error.place != HOST:
+            return error
+        rest, smallest = error.smallest_bytes - self.set_aside, error.smallest_bytes
+        while (needed := rest + replace(self, budget=smallest + -smallest % MiB).set_aside) > smallest:
+            smallest = needed
+        before, found, after = str(error).rpartition(format_size(error.smallest_bytes))
+        return BudgetError(f"{before}{format_size(smallest)}{after}" if found else after, smallest)

@@ -1,0 +1,89 @@
+"""The protocol's HTTP bodies: JSON, with binary tensors after it or without."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from tightrope.schemas.values import Record
+from tightrope.serving.allowance import Lease
+from tightrope.serving.messages import InferenceRequest, validated
+from tightrope.serving.refusal import Refusal
+from tightrope.serving.served import VERSION, Served
+from tightrope.serving.tensors import Output
+
+JSON_LENGTH = "inference-header-content-length"
+# The most that each of these characters stands for, once parsed: an element, a list, a dict, an entry, half a string.
+_PARSED_BYTES = {b",": 56, b"[": 112, b"{": 256, b":": 96, b'"': 48}
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    pieces: Iterable[str | memoryview]
+    headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
+
+
+def read_request(
+    served: Served, body: bytearray, json_length: int | None, lease: Lease
+) -> tuple[InferenceRequest, dict[str, Any]]:
+    """The request, and the item in it."""
+    start = len(body) if json_length is None else json_length
+    if start > len(body):
+        raise Refusal(f"the header {JSON_LENGTH} says {start:,}, but the body has only {len(body):,} bytes")
+    view = memoryview(body)
+    request = validated(InferenceRequest, _parsed(body, start, lease))
+    raws: list[memoryview | None] = []
+    for tensor in request.inputs:
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        raws.append(None if size is None else view[start : start + size])
+        start += size or 0
+    if start != len(body):
+        raise Refusal(f"the JSON and its `binary_data_size`s come to {start:,} bytes, but the body has {len(body):,}")
+    return request, served.item_of(request, raws, lease)
+
+
+def _parsed(body: bytearray, length: int, lease: Lease) -> object:
+    if not body[:64].removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and body[:64].strip():
+        raise Refusal("the body must be a JSON object; a file by itself goes to /run/PIPELINE")
+    # The text and the strings in it, at 4 bytes a character if any is wide.
+    text_bytes = length * (1 if body.isascii() and b"\\u" not in body else 8)
+    lease.add(text_bytes + sum(body.count(mark, 0, length) * nbytes for mark, nbytes in _PARSED_BYTES.items()))
+    try:
+        return json.loads(str(memoryview(body)[:length], encoding="utf-8-sig"))
+    except RecursionError:
+        raise Refusal("the request's JSON is nested too deeply") from None
+    except ValueError as error:
+        raise Refusal(f"the request is not JSON (binary tensors need {JSON_LENGTH}): {error}") from None
+
+
+def reply_to(served: Served, request: InferenceRequest, result: Record, lease: Lease) -> Reply:
+    stated = {each.name: each.parameters.binary_data for each in request.outputs or () if each.parameters}
+    by_default = bool(request.parameters and request.parameters.binary_data_output)
+    outputs: list[Iterable[str]] = []
+    binary: list[memoryview] = []
+    for name in served.outputs_for(request):
+        output = Output(name, result[name])
+        if by_default if stated.get(name) is None else stated[name]:
+            raw = output.raw(lease)
+            outputs.append([json.dumps({**output.header(), "parameters": {"binary_data_size": sum(map(len, raw))}})])
+            binary += raw
+        else:
+            outputs.append(chain([json.dumps(output.header())[:-1], ', "data": '], output.json(lease), "}"))
+    pieces = _answer({"model_name": served.name, "model_version": VERSION, "id": request.id or ""}, outputs)
+    if not binary:
+        return Reply(pieces)
+    head = memoryview(lease.collect(pieces))
+    length = len(head) + sum(map(len, binary))
+    headers = {"content-type": "application/octet-stream", "content-length": str(length), JSON_LENGTH: str(len(head))}
+    return Reply([head, *binary], headers)
+
+
+def _answer(fields: Mapping[str, str], outputs: Iterable[Iterable[str]]) -> Iterator[str]:
+    yield json.dumps(fields)[:-1] + ', "outputs": ['
+    for index, pieces in enumerate(outputs):
+        yield ", " if index else ""
+        yield from pieces
+    yield "]}"

@@ -1,0 +1,99 @@
+"""Streams, by the ids that clients give them. They are limited in number, and expire when idle."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from tightrope.serving.allowance import Allowance, Lease
+from tightrope.serving.limits import Limits
+from tightrope.serving.messages import Scheduling
+from tightrope.serving.refusal import Refusal, overloaded
+from tightrope.serving.served import Served
+from tightrope.submitting import Submitter
+
+_Key = tuple[str, str]
+
+
+@dataclass(slots=True)
+class _Sequence:
+    stream: Submitter
+    resources: ExitStack
+    users: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Sequences:
+    def __init__(self, limits: Limits, allowance: Allowance) -> None:
+        self._limits = limits
+        self._allowance = allowance
+        self._open: dict[_Key, _Sequence] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @contextmanager
+    def using(self, served: Served, wishes: Scheduling) -> Iterator[Submitter]:
+        """What one request runs on. No state is ever shared between requests that name no sequence."""
+        if not wishes.sequence_id and (wishes.sequence_start or wishes.sequence_end):
+            raise Refusal("`sequence_start` and `sequence_end` need a `sequence_id` that is not 0 or empty")
+        if not served.pipeline.stateful:
+            yield served.pipeline
+            return
+        if not wishes.sequence_id:
+            sequence = self._new(served)
+            with sequence.resources:
+                yield sequence.stream
+            return
+        key = served.name, str(wishes.sequence_id)
+        sequence = self._start(key, served) if wishes.sequence_start else self._find(key)
+        sequence.users += 1
+        if sequence.expiry:
+            sequence.expiry.cancel()
+        goes_on = False
+        try:
+            yield sequence.stream
+            goes_on = not wishes.sequence_end
+        except Refusal as refusal:
+            # After a timeout, as after a disconnection, nobody can tell whether the item changed the state.
+            goes_on = refusal.status != HTTPStatus.GATEWAY_TIMEOUT and not wishes.sequence_end
+            raise
+        finally:
+            sequence.users -= 1
+            if not goes_on or self._open.get(key) is not sequence:
+                self._end(key, sequence)
+            elif not sequence.users:
+                loop = asyncio.get_running_loop()
+                sequence.expiry = loop.call_later(self._limits.stream_seconds, self._end, key, sequence)
+
+    def _find(self, key: _Key) -> _Sequence:
+        if key not in self._open:
+            raise Refusal(
+                f"the sequence {key[1]!r} was never started, has ended, or was idle for "
+                f"{self._limits.stream_seconds:g} s; start it with `sequence_start`"
+            )
+        return self._open[key]
+
+    def _start(self, key: _Key, served: Served) -> _Sequence:
+        if key in self._open:
+            self._end(key, self._open[key])
+        if len(self._open) >= self._limits.most_streams:
+            raise overloaded(f"{len(self._open)} sequences are open, which is the limit")
+        self._open[key] = self._new(served)
+        return self._open[key]
+
+    def _new(self, served: Served) -> _Sequence:
+        with ExitStack() as resources:
+            resources.enter_context(Lease(self._allowance)).resize(served.state_bytes)
+            return _Sequence(resources.enter_context(served.pipeline.stream()), resources.pop_all())
+
+    def _end(self, key: _Key, sequence: _Sequence) -> None:
+        if self._open.get(key) is sequence:
+            del self._open[key]
+        if sequence.expiry:
+            sequence.expiry.cancel()
+        if not sequence.users:
+            sequence.resources.close()

@@ -1,0 +1,71 @@
+"""A pipeline as clients see it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tightrope.nodes.intake import Intake
+from tightrope.pipeline import Pipeline
+from tightrope.runtime.planning.fit import output_bytes
+from tightrope.runtime.planning.graph import Call
+from tightrope.runtime.planning.scope import type_at
+from tightrope.schemas.errors import did_you_mean
+from tightrope.serving.allowance import Lease
+from tightrope.serving.messages import InferenceRequest
+from tightrope.serving.refusal import Refusal
+from tightrope.serving.tensors import described, value_of
+
+VERSION = "1"  # The only one, for clients that must name one.
+
+
+class Served:
+    def __init__(self, name: str, pipeline: Pipeline) -> None:
+        self.name = name
+        self.pipeline = pipeline
+        plan = pipeline._program.plan
+        graph = plan.graph
+        intakes = {s.name: s.op.example() for s in graph.steps if isinstance(s, Call) and isinstance(s.op, Intake)}
+        self.inputs = {name: intakes[name] for name in graph.inputs}
+        self.outputs = {name: type_at(graph.types[read.slot], read.path) for name, read in graph.outputs.items()}
+        self.answer_bytes = output_bytes(plan.priced)
+        self.state_bytes = sum(state.type.nbytes for state in graph.states)
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "versions": [VERSION],
+            "platform": "tightrope",
+            "inputs": [described(*each) for each in self.inputs.items()],
+            "outputs": [described(*each) for each in self.outputs.items()],
+        }
+
+    def check_inputs(self, names: Sequence[str]) -> None:
+        self._check_names("input", names, list(self.inputs))
+        if missing := [name for name in self.inputs if name not in names]:
+            raise Refusal(f"no value was given for the input {missing[0]!r}")
+
+    def item_of(self, request: InferenceRequest, raws: Sequence[memoryview | None], lease: Lease) -> dict[str, Any]:
+        """`raws` has an entry for each input. The request's `data` is dropped, as it can be many times the item."""
+        self.check_inputs([each.name for each in request.inputs])
+        self._check_names("output", [each.name for each in request.outputs or ()], list(self.outputs))
+        for output in request.outputs or ():
+            for option in ("classification", "shared_memory_region"):
+                if getattr(output.parameters, option, None):
+                    raise Refusal(f"the output {output.name!r} asks for `{option}`, which this server does not have")
+        item = {}
+        for tensor, raw in zip(request.inputs, raws, strict=True):
+            item[tensor.name] = value_of(tensor, raw, self.inputs[tensor.name], lease)
+            tensor.data = None
+        return item
+
+    def outputs_for(self, request: InferenceRequest) -> list[str]:
+        return [each.name for each in request.outputs or ()] or list(self.outputs)
+
+    def _check_names(self, kind: str, names: Sequence[str], known: Sequence[str]) -> None:
+        for name, count in Counter(names).items():
+            if name not in known:
+                raise Refusal(f"{self.name} has no {kind} {name!r}{did_you_mean(name, known)}")
+            if count > 1:
+                raise Refusal(f"the {kind} {name!r} is named {count} times; a request is one item")

@@ -1,0 +1,143 @@
+"""The server's life: everything starts before the pipelines load, so that their floor includes it; a signal drains."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Self
+
+import uvicorn
+
+from tightrope.pipeline import Pipeline
+from tightrope.schemas.errors import TightropeError
+from tightrope.schemas.units import format_size
+from tightrope.serving.connection import Connection
+from tightrope.serving.limits import CHUNK_BYTES, MOST_CONNECTIONS, Limits
+from tightrope.serving.served import Served
+from tightrope.serving.service import Service
+from tightrope.serving.web import application
+
+if TYPE_CHECKING:
+    import grpc
+
+_EXIT_SECONDS = 2  # For work that cannot be interrupted, once nobody waits for it.
+_log = logging.getLogger("tightrope")
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+class Server:
+    def __init__(self, limits: Limits, host: str, port: int, grpc_port: int | None, token: str | None) -> None:
+        self._service = Service(limits, token)
+        self._signals: list[int] = []
+        self._grpc: grpc.aio.Server | None = None
+        connection: Any = partial(Connection, limits.client_seconds)
+        config = uvicorn.Config(
+            application(self._service),
+            http=connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="critical",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=MOST_CONNECTIONS,
+            h11_max_incomplete_event_size=CHUNK_BYTES,
+        )
+        config.load()
+        self._http = _Uvicorn(config)
+        with ExitStack() as resources:
+            self._socket = resources.enter_context(_bound(host, port))
+            self._runner = resources.enter_context(asyncio.Runner())
+            address, port = self._socket.getsockname()[:2]
+            if token is None and not ipaddress.ip_address(address).is_loopback:
+                _log.warning("anyone who can reach %s may use this server; TIGHTROPE_TOKEN sets a token", address)
+            address = f"[{address}]" if ":" in address else address
+            self._addresses = [f"http://{address}:{port}"]
+            if grpc_port is not None:
+                os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+                os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # The prepare child never uses it.
+                from tightrope.serving import rpc
+
+                server, grpc_port = self._runner.run(rpc.start(self._service, address, grpc_port))
+                resources.callback(lambda: self._runner.run(server.stop(None)))
+                self._grpc = server
+                self._addresses.append(f"grpc://{address}:{grpc_port}")
+            self._resources = resources.pop_all()
+
+    def run(self, pipelines: Mapping[str, Pipeline]) -> int:
+        """Serve until a signal comes. Gives the exit status."""
+        self._service.served.update({name: Served(name, pipeline) for name, pipeline in pipelines.items()})
+        gc.collect()
+        gc.freeze()  # The allowance collects often, and need not look at all this again.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        self._runner.run(self._serve())
+        status = 128 + signal.SIGINT if signal.SIGINT in self._signals else 0
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
+        return status
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        self._signals.append(number)
+        self._service.is_draining = True
+
+    async def _serve(self) -> None:
+        service = self._service
+        self._socket.listen(MOST_CONNECTIONS)
+        http = asyncio.create_task(self._http.serve([self._socket]))
+        _log.info("requests may have up to %s", format_size(service.limits.largest_body))
+        _log.info("serving %s on %s", ", ".join(service.served), " and ".join(self._addresses))
+        while not self._signals and not http.done():
+            await asyncio.wait([http], timeout=0.1)
+        _log.info("stopping, once %d requests have finished", service.allowance.requests)
+        self._http.should_exit = True
+        seconds = service.limits.drain_seconds
+        drained = asyncio.gather(http, *([self._grpc.stop(seconds)] if self._grpc else []))
+        deadline = asyncio.get_running_loop().time() + seconds
+        # Ctrl-C and a second signal do not wait.
+        while not drained.done() and self._signals == [signal.SIGTERM] and drained.get_loop().time() < deadline:
+            await asyncio.wait([drained], timeout=0.1)
+        for connection in list(self._http.server_state.connections):
+            connection.transport.abort()
+        if self._grpc:
+            await self._grpc.stop(None)
+        await drained
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Not yet listening, so that a port in use is found at once and clients connect only when there are answers."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with ExitStack() as resources:
+            listener = resources.enter_context(socket.socket(family, kind, protocol))
+            if os.name == "posix":
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            resources.pop_all()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise TightropeError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
+    return listener

@@ -1,0 +1,169 @@
+"""The protocol's tensors, to and from a pipeline's values.
+
+A pipeline takes a `str` given to an image or tensor input for a path. So these get only bytes and arrays from here.
+"""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tightrope.json_text import json_pieces
+from tightrope.schemas.dtypes import DTYPES
+from tightrope.schemas.types import ImageType, PhotoType, TensorType, Type
+from tightrope.schemas.units import MiB, format_size
+from tightrope.schemas.values import Array
+from tightrope.serving.allowance import Lease
+from tightrope.serving.messages import RequestInput
+from tightrope.serving.refusal import TOO_LARGE, Refusal
+
+_DATATYPES = {name: name.replace("float", "fp").upper() for name in DTYPES}
+_DTYPES = {datatype: np.dtype(name).newbyteorder("<") for name, datatype in _DATATYPES.items()}
+_ELEMENTS: dict[str, tuple[set[type], str]] = {
+    "b": ({bool}, "true and false"),
+    "i": ({int}, "whole numbers"),
+    "u": ({int}, "whole numbers"),
+    "f": ({int, float}, "numbers"),
+}
+_LENGTH_BYTES = 4  # Before each element of a BYTES tensor.
+_TEXT_BYTES = 1 * MiB
+
+
+def described(name: str, kind: Type) -> dict[str, Any]:
+    """The protocol cannot say that a type or a rank is unknown, so those are given as FP32 and [-1]."""
+    if isinstance(kind, ImageType):
+        kind = TensorType("uint8", (kind.height, kind.width, 3))
+    if not isinstance(kind, TensorType):
+        return {"name": name, "datatype": "BYTES", "shape": [1]}
+    shape = [-1] if kind.shape is None else [-1 if size is None else size for size in kind.shape]
+    return {"name": name, "datatype": _DATATYPES.get(kind.dtype or "", "FP32"), "shape": shape}
+
+
+def value_of(tensor: RequestInput, raw: memoryview | None, kind: Type, lease: Lease) -> bytes | str | Array:
+    """From `raw` if there is any, and else from the tensor's `data`. The lease must already cover a copy of either."""
+    where = f"the input {tensor.name!r}"
+    if tensor.parameters and tensor.parameters.shared_memory_region is not None:
+        raise Refusal(f"{where} names shared memory, which this server does not use; send the data itself")
+    if (raw is None) == (tensor.data is None):
+        raise Refusal(f"{where} needs its elements once: as `data`, or in binary")
+    if isinstance(kind, TensorType):
+        if tensor.datatype == "BYTES" or kind.dtype not in (None, _DTYPES[tensor.datatype].name):
+            wanted = _DATATYPES.get(kind.dtype or "", "a tensor of numbers")
+            raise Refusal(f"{where} must be {wanted}, not {tensor.datatype}")
+        dtype = _DTYPES[tensor.datatype]
+        if raw is not None:
+            return array_of(raw, dtype, tensor.shape, where)
+        return _shaped(_numbers(tensor, dtype, where), tensor.shape, where)
+
+    is_image = isinstance(kind, PhotoType)
+    if tensor.datatype != "BYTES" or math.prod(tensor.shape) != 1:
+        content = "the image's encoded file" if is_image else "UTF-8 text"
+        raise Refusal(f"{where} must be BYTES [1], holding {content}, not {tensor.datatype} {tensor.shape}")
+    element = _sole_element(tensor, raw, where)
+    if not is_image:
+        return text_of(element.encode(errors="surrogatepass") if isinstance(element, str) else element, where, lease)
+    try:
+        return (
+            base64.b64decode(element.replace("\n", ""), validate=True) if isinstance(element, str) else bytes(element)
+        )
+    except ValueError:
+        raise Refusal(f"{where} must hold the image's file itself, in binary or base64, not a path or URL") from None
+
+
+def text_of(data: bytes | memoryview, where: str, lease: Lease) -> str:
+    if len(data) > _TEXT_BYTES:
+        raise Refusal(f"{where} is larger than {format_size(_TEXT_BYTES)}, the limit for text", TOO_LARGE)
+    lease.add(4 * len(data))  # One wide character makes them all wide.
+    try:
+        return str(data, encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise Refusal(f"{where} is not UTF-8 text") from None
+
+
+def array_of(raw: memoryview, dtype: np.dtype[Any], shape: Sequence[int], where: str) -> Array:
+    if len(raw) != (needed := math.prod(shape) * dtype.itemsize):
+        raise Refusal(f"{where} has {len(raw):,} bytes, but {dtype.name} {list(shape)} takes {needed:,}")
+    flat = np.frombuffer(raw, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(raw, dtype).copy()
+    return _shaped(flat, shape, where)
+
+
+def _shaped(flat: Array, shape: Sequence[int], where: str) -> Array:
+    try:
+        return flat.reshape(shape)
+    except ValueError:
+        raise Refusal(f"{where} has {flat.size:,} elements, which do not fit its shape {list(shape)}") from None
+
+
+def _numbers(tensor: RequestInput, dtype: np.dtype[Any], where: str) -> Array:
+    elements = _flat(tensor, where)
+    allowed, words = _ELEMENTS[dtype.kind]
+    # Checked first, since numpy would parse text and cut off fractions.
+    if not set(map(type, elements)) <= allowed:
+        raise Refusal(f"{where} is {tensor.datatype}, so it must hold only {words}, flat or evenly nested")
+    try:
+        with np.errstate(over="raise"):
+            return np.fromiter(elements, dtype, len(elements))
+    except (OverflowError, FloatingPointError):
+        raise Refusal(f"{where} holds a number that does not fit {tensor.datatype}") from None
+
+
+def _flat(tensor: RequestInput, where: str) -> Sequence[Any]:
+    elements = [tensor.data] if isinstance(tensor.data, str | int | float | dict) else tensor.data
+    if len(elements) and isinstance(elements[0], list):
+        elements = [elements]
+        for size in tensor.shape:
+            if not all(isinstance(each, list) and len(each) == size for each in elements):
+                raise Refusal(f"{where} is not nested as its shape {tensor.shape} says")
+            elements = list(chain.from_iterable(elements))
+    flat: Sequence[Any] = elements
+    return flat
+
+
+def _sole_element(tensor: RequestInput, raw: memoryview | None, where: str) -> str | bytes | memoryview:
+    if raw is not None:
+        if int.from_bytes(raw[:_LENGTH_BYTES], "little") != len(raw) - _LENGTH_BYTES:
+            raise Refusal(f"{where} must be one BYTES element: its length in 4 little-endian bytes, then its content")
+        return raw[_LENGTH_BYTES:]
+    elements = _flat(tensor, where)
+    if len(elements) != 1 or not isinstance(element := elements[0], str | bytes):
+        raise Refusal(f"{where} must hold exactly one string")
+    return element
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A tensor as itself, and any other value as one BYTES element of JSON."""
+
+    name: str
+    value: Any
+
+    @property
+    def _is_tensor(self) -> bool:
+        return isinstance(self.value, np.ndarray) and self.value.dtype.name in _DATATYPES
+
+    def header(self) -> dict[str, Any]:
+        return described(self.name, TensorType(self.value.dtype.name, self.value.shape) if self._is_tensor else Type())
+
+    def raw(self, lease: Lease) -> list[memoryview]:
+        if self._is_tensor:
+            return [self._elements(lease).view(np.uint8).data]
+        text = lease.collect(json_pieces(self.value))
+        return [memoryview(len(text).to_bytes(_LENGTH_BYTES, "little")), memoryview(text)]
+
+    def json(self, lease: Lease) -> Iterator[str]:
+        if self._is_tensor:
+            return json_pieces(self._elements(lease))
+        quoted = (piece.replace("\\", "\\\\").replace('"', '\\"') for piece in json_pieces(self.value))
+        return chain(['["'], quoted, ['"]'])
+
+    def _elements(self, lease: Lease) -> Array:
+        dtype = self.value.dtype.newbyteorder("<")
+        if not self.value.flags.c_contiguous or dtype != self.value.dtype:
+            lease.add(self.value.nbytes)
+        return np.ascontiguousarray(self.value, dtype).reshape(-1)
