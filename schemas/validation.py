@@ -74,7 +74,9 @@ def _describe(details: Mapping[str, Any], model: type[BaseModel], start: KeyPath
     if kind == "invalid_key" or (details["loc"][-1:] == ("[key]",) and kind == "string_type"):
         return replace(fault, message=f"the key {show(given)} must be a name")
     if kind == "extra_forbidden":
-        return replace(fault, message=f"unknown key {path[-1]!r}{did_you_mean(str(path[-1]), keys_of(owner))}")
+        is_run_on = given is None and ":" in str(path[-1])
+        hint = "; put a space after the colon" if is_run_on else did_you_mean(str(path[-1]), keys_of(owner))
+        return replace(fault, message=f"unknown key {path[-1]!r}{hint}")
     if kind == "missing":
         if isinstance(path[-1], int):
             return replace(fault, path=path[:-1], message=f"{show(given)} has too few entries")

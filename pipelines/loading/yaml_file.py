@@ -5,6 +5,7 @@ The data is built from the parser's events, so that a limit stops the parse and 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -144,6 +145,8 @@ class _Builder:
         while not isinstance(event := next(self._events), events.MappingEndEvent):
             key, line = self._key(event, path), _line(event)
             value = self._value(next(self._events), (*path, key))
+            if isinstance(value, str) and re.fullmatch(r"\(\s*-?[\d.]+", value):  # A tuple, cut at its first comma.
+                self._refuse("a list is written in square brackets, such as [0.5, 0.5, 0.5]", line)
             if key == "<<" and not getattr(event, "style", None):
                 self._merge(entries, value, line)
             elif key in lines:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,7 +32,11 @@ def find_file(name: str, folder: Path) -> Path:
     if not path.exists():
         near = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = did_you_mean(path.name, near)
-        raise PipelineError(f"there is no file {path}{hint if 'did you mean' in hint else ''}")
+        if "did you mean" not in hint:
+            is_like_a_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not near
+            is_a_file = re.search(r"\.(onnx|xml|txt|json|npy|py)$", name)
+            hint = f"; if it is on the hub, write {remote.HUB}{name}" if is_like_a_repository and not is_a_file else ""
+        raise PipelineError(f"there is no file {path}{hint}")
     return path
 
 

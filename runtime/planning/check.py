@@ -40,9 +40,10 @@ from tightrope.schemas.types import (
     Type,
     either,
 )
-from tightrope.schemas.validation import problems_from
+from tightrope.schemas.validation import keys_of, problems_from
 
 _BLOCK_KEYS = {"element": "as", "nodes": "nodes", "keep": "keep", "outputs": "outputs"}
+_OTHER_WORDS = {"input": "in", "inputs": "in", "from": "in", "if": "when"}
 
 
 class Outside(Protocol):
@@ -104,7 +105,7 @@ class _Checker:
                 continue
             with builder.reporting(document, ("models", name)):
                 source = self._outside.model(name, spec, document.folder)
-                use = ModelUse(spec, source, ports_of(spec, source.signature))
+                use = ModelUse(spec, source, ports_of(spec, source.signature), folder=document.folder)
                 key = name if builder.models.get(name, use) == use else scope.prefix + name
                 builder.models[key] = use
                 names[name] = key
@@ -253,6 +254,8 @@ class _Checker:
         try:
             return kind.model_validate(node.parameters)
         except ValidationError as error:
+            for key in sorted(node.parameters.keys() & _OTHER_WORDS.keys() - set(keys_of(kind))):
+                raise Fault(f"unknown key {key!r}; did you mean {_OTHER_WORDS[key]!r}?", key) from None
             raise PipelineError(*problems_from(error, kind)) from None
 
     def _infer(self, scope: Scope, name: str, model: str, wires: list[Wire], *, implicit: bool = False) -> Binding:

@@ -77,7 +77,10 @@ def wire_op(builder: Builder, scope: Scope, name: str, op: Op, wires: list[Wire]
         return builder.call(scope, name, op, args, named)
     except Mismatch as error:
         blamed = [joined[error.port]] if error.port in joined else wires
-        raise Fault(f"{error}, but {' and '.join(w.gives(given[id(w)]) for w in blamed)}") from None
+        need, semicolon, advice = str(error).partition("; ")
+        came = " and ".join(wire.gives(given[id(wire)]) for wire in blamed)
+        says_what_came = ", but " in need or ", not " in need
+        raise Fault(f"{need}{f' ({came})' if says_what_came else f', but {came}'}{semicolon}{advice}") from None
     except TypeError as error:
         raise Fault(f"`contract` must take the same ports as `run`: {error}") from None
 

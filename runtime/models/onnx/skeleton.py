@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import math
 from collections.abc import Iterator
@@ -19,6 +20,10 @@ from tightrope.schemas.units import KiB, MiB
 SMALL_BYTES = KiB  # Shapes and other constants that inference must see stay in the graph.
 _IN_PLACE = "\0"  # The location of a weight inside the model file itself.
 _MOST_NESTING = 90
+_LOOKALIKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+    b"PK\x03\x04": "it is a zip archive, as PyTorch's and Keras's files are; export the model to ONNX",
+}
 
 # The fields that can lead to a weight, by message and field number (onnx.proto).
 _WAYS = {
@@ -135,7 +140,11 @@ class Skeleton:
             if not self.model.graph.output or not self.model.opset_import:
                 raise DecodeError("it holds no graph" if size else "it is empty")
         except DecodeError as error:
-            raise PipelineError(f"{file.label} is not an ONNX model: {error}; download or export it again") from error
+            with self._open(_IN_PLACE) as stream:
+                start = stream.read(64)
+            usual = f"{error}; download or export it again"
+            why = next((advice for magic, advice in _LOOKALIKES.items() if start.startswith(magic)), usual)
+            raise PipelineError(f"{file.label} is not an ONNX model: {why}") from error
         for tensor in filter(is_external, tensors_in(self.model.graph)):
             tensor.data_location = TensorProto.EXTERNAL  # A later field in the file may have said otherwise.
 
@@ -167,6 +176,12 @@ class Skeleton:
             stream.seek(int(entries.get("offset", 0)))
             for start in range(0, length, MiB):
                 yield stream.read(min(MiB, length - start))
+
+    def digest(self, tensor: TensorProto) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.read(tensor):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def inline_small_constants(self) -> None:
         for tensor in filter(is_external, tensors_in(self.model.graph)):
