@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from tightrope.schemas.signature import Signature
-from tightrope.schemas.types import UNKNOWN, PhotoType, Type
+from tightrope.schemas.types import UNKNOWN, PhotoType, TensorType, Type
 from tightrope.schemas.values import type_of
 
 T = TypeVar("T", bound=Type)
@@ -22,6 +22,17 @@ class Contract:
 
     output: Type
     scratch_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """An op as `nodes` in ONNX's text syntax (opset 17), with an op for the host on either side if it needs one."""
+
+    inputs: Mapping[str, TensorType]
+    outputs: Mapping[str, TensorType]
+    nodes: str
+    before: Op | None = None  # Turns the op's sole input into the graph's.
+    after: Op | None = None  # Takes the graph's outputs, and gives the op's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +96,10 @@ class Op(BaseModel):
         """The bytes that `run` will allocate. Override it where that depends on more than the values' types."""
         contract = self.contract(*map(type_of, values), **{port: type_of(each) for port, each in named.items()})
         return contract.output.nbytes + contract.scratch_bytes
+
+    def lower(self, *types: Any) -> Lowered | None:
+        """The same work for a device, given a type for each port, or None if it must stay on the host."""
+        return None
 
     def fuse(self, following: Op) -> Op | None:
         """One op that does the work of this and its only reader, with the same result and less memory or time."""

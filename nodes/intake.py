@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.nodes.base import Contract, Op
+from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import PhotoType, TensorType, TextType, Type
 from tightrope.schemas.values import Array, Typed, size_of, type_of
@@ -68,6 +69,7 @@ class TakeText(Intake):
 class TakeTensor(Intake):
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
+    device: str | None = None  # Where all its readers are, if that is not the host.
 
     def example(self) -> TensorType:
         return TensorType(self.dtype, self.shape)
@@ -82,8 +84,13 @@ class TakeTensor(Intake):
     def cost(self, given: Any) -> int:
         return self.peek(given).nbytes if isinstance(given, str | os.PathLike) else size_of(given)
 
-    def run(self, given: Any) -> Array:
-        if isinstance(given, str | os.PathLike):
+    def run(self, given: Any) -> Array | DeviceTensor:
+        array: Array | DeviceTensor
+        if isinstance(given, DeviceTensor):
+            if given.place != self.device:
+                raise InputError(f"is read on {self.device or 'the host'}, but got {given!r}; give its `.numpy()`")
+            array = given
+        elif isinstance(given, str | os.PathLike):
             from tightrope.nodes.tensor_files import read_tensor
 
             array = read_tensor(Path(given))
@@ -103,12 +110,13 @@ def as_tensor(given: Any, dtype: str | None) -> Array:
     if isinstance(given, Typed) and not isinstance(given.type, TensorType):
         raise InputError(f"needs a tensor, but got {given.type}")
     try:
-        array = np.asarray(given)
+        is_foreign = not hasattr(given, "__array__") and hasattr(given, "__dlpack__")
+        array = np.from_dlpack(given) if is_foreign else np.asarray(given)
         if dtype and not hasattr(given, "dtype") and array.dtype.kind in "biuf":
             if np.dtype(dtype).kind != "f" and not np.array_equal(array, array.astype(dtype)):
                 raise ValueError(f"its values do not fit {dtype}")
             array = array.astype(dtype)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise InputError(f"cannot be read as a tensor: {error}") from None
     if array.dtype.kind not in "biuf":
         raise InputError(f"needs an array of numbers, or a .npy or .pb file, not {type(given).__name__}")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tightrope.nodes.base import Contract as Contract
     from tightrope.nodes.base import Op as Op
     from tightrope.pipeline import Pipeline as Pipeline
+    from tightrope.schemas.device_tensor import DeviceTensor as DeviceTensor
     from tightrope.schemas.errors import BudgetError as BudgetError
     from tightrope.schemas.errors import Busy as Busy
     from tightrope.schemas.errors import EngineError as EngineError
@@ -34,6 +35,7 @@ _MODULES = {
     "budget": ("Runtime",),
     "pipeline": ("Pipeline",),
     "nodes.base": ("Contract", "Op"),
+    "schemas.device_tensor": ("DeviceTensor",),
     "schemas.errors": ("BudgetError", "Busy", "EngineError", "InputError", "PipelineError", "TightropeError"),
     "schemas.spec": ("InputSpec", "ModelSpec", "NodeSpec", "PipelineSpec"),
     "schemas.types": ("ImageType", "TensorType"),

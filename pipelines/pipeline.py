@@ -65,7 +65,7 @@ class Pipeline(Submitter):
         limits: dict[str, Any] = {} if max_pending is None else {"max_pending": max_pending}
         self._core = (runtime or Runtime(self._document.spec.memory | by_place(memory), **limits))._core
         try:
-            wishes = Wishes(device, precision, threads, self._document.spec.devices)
+            wishes = Wishes(device, precision, threads, self._document.spec.devices, self._document.folder)
             self._program = self._core.add(self._settled(graph, wishes, calibrate), wishes, before)
         except BaseException:
             if runtime is None:
@@ -86,7 +86,8 @@ class Pipeline(Submitter):
         before, checked = core.outside_bytes(), []
         for pipeline, document in zip(pipelines, documents, strict=True):
             pipeline._core, pipeline._document, pipeline._files = core, document, Files()
-            checked.append((check(document, pipeline._files), replace(wishes, devices=document.spec.devices)))
+            own = replace(wishes, devices=document.spec.devices, folder=document.folder)
+            checked.append((check(document, pipeline._files), own))
         graphs = [
             (each._settled(graph, own, calibrate), own) for each, (graph, own) in zip(pipelines, checked, strict=True)
         ]

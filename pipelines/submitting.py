@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import closing, suppress
 from typing import Any, Literal, Self, overload
 
-import numpy as np
-
+from tightrope import buffers
 from tightrope.runtime.execution.feeding import Feed
 from tightrope.runtime.execution.program import Program
 from tightrope.runtime.execution.runtime import Core
 from tightrope.runtime.execution.scheduler import is_in_a_window
 from tightrope.runtime.execution.task import StreamState, Task
-from tightrope.runtime.planning.scope import type_at
+from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import InputError, PipelineError, TightropeError, did_you_mean
 from tightrope.schemas.facts import HOST
-from tightrope.schemas.types import UNKNOWN, TensorType
-from tightrope.schemas.values import Record, size_of, type_of
+from tightrope.schemas.values import Array, Record, size_of
 
 
 class Submitted(Future[Record]):
@@ -58,6 +56,8 @@ class Submitter:
             inputs = dict.fromkeys(names, item)
         else:
             raise InputError(f"the pipeline has several inputs, so give a mapping with the keys {', '.join(names)}")
+        if self._program.plan.graph.places:
+            inputs = {name: buffers.borrowed(self._program, value) for name, value in inputs.items()}
         return Task(self._program, inputs, stream=self._state, priority=priority, owner=self)
 
     def _check_can_wait(self) -> None:
@@ -65,11 +65,18 @@ class Submitter:
         if is_in_a_window(self._core.scheduler):
             raise PipelineError("a node cannot wait for its own runtime; include the other pipeline by `op: pipeline`")
 
-    def run(self, item: Any, *, out: Mapping[str, Any] | Any = None) -> Record:
-        """Run one item. `out` gives arrays, by output name, that tensor outputs are written into."""
+    def run(
+        self, item: Any, *, out: Mapping[str, Any] | Any = None, on_device: bool | Collection[str] = False
+    ) -> Record:
+        """Run one item. `out` gives arrays or device tensors, by output name, that tensor outputs are written into.
+
+        `on_device` names outputs to leave where they are made, as `DeviceTensor`s; True is all that a device makes.
+        """
         self._check_can_wait()
-        buffers = None if out is None else self._buffers(out)
+        given = {} if out is None else buffers.checked(self._program, out)
         task, scheduler = self._task(item), self._core.scheduler
+        if on_device or given:
+            task.on_device = buffers.staying(self._program, on_device, given)
         try:
             if not (self._program.is_quick and scheduler.run_here(task)):
                 scheduler.submit([task])
@@ -79,23 +86,11 @@ class Submitter:
             raise
         if task.error is not None:
             raise _reported(task.error)
-        return Record(_filled(buffers, task.outputs) if buffers else task.outputs)
+        return Record(buffers.filled(given, task.outputs) if given else task.outputs)
 
-    def _buffers(self, out: Any) -> Mapping[str, Any]:
-        graph = self._program.plan.graph
-        if not isinstance(out, Mapping) and len(graph.outputs) > 1:
-            raise InputError(f"there are several outputs, so `out` must be a mapping from {', '.join(graph.outputs)}")
-        buffers = out if isinstance(out, Mapping) else dict.fromkeys(graph.outputs, out)
-        for name, buffer in buffers.items():
-            if name not in graph.outputs:
-                raise InputError(f"`out` names {name!r}, which is not an output{did_you_mean(name, graph.outputs)}")
-            wanted, given = type_at(graph.types[graph.outputs[name].slot], graph.outputs[name].path), type_of(buffer)
-            if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
-                raise InputError(f"`out` for {name!r} must be an array that can be written")
-            assert isinstance(given, TensorType)
-            if wanted != UNKNOWN and not (isinstance(wanted, TensorType) and given.agrees_with(wanted)):
-                raise InputError(f"`out` for {name!r} is {given}, but that output is {wanted}")
-        return buffers
+    def empty(self, name: str, shape: Sequence[int] | None = None) -> Array | DeviceTensor:
+        """A buffer for `out`, in the place where that output is made. `shape` is for one whose shape varies."""
+        return buffers.empty(self._program, name, shape)
 
     @overload
     def map(self, items: Iterable[Any], *, errors: Literal["raise"] = "raise") -> Iterator[Record]: ...
@@ -175,13 +170,3 @@ class Submitter:
 
 def _reported(error: BaseException) -> BaseException:
     return PipelineError("the pipeline was closed while the item ran") if isinstance(error, CancelledError) else error
-
-
-def _filled(buffers: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
-    made = {name: buffer for name, buffer in buffers.items() if outputs[name] is not None}
-    for name, buffer in made.items():
-        if type_of(outputs[name]) != type_of(buffer):
-            raise InputError(f"`out` for {name!r} is {type_of(buffer)}, but that output is {type_of(outputs[name])}")
-    for name, buffer in made.items():
-        np.copyto(buffer, outputs[name])
-    return {**outputs, **made}

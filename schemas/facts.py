@@ -11,6 +11,7 @@ from tightrope.schemas.signature import Signature
 from tightrope.schemas.types import TensorType
 
 HOST = "host"
+ONNX_TEXT = ".onnxtxt"  # The suffix of a model in ONNX's text syntax.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
     shapes: Mapping[str, tuple[int | str | tuple[int, ...], ...]] = field(default_factory=dict)
     cores: tuple[int, ...] | None = None
+    batch: int | None = None  # Only for a device, which may build its kernels for a range of sizes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +93,6 @@ class ModelFacts:
     engine_bytes: int = 0  # Host memory that the engine takes on first use, once for all models: mostly its code.
     precision: str = "original"  # The one obtained.
     seconds: float = 0.0  # One run on the probe.
-    digests: tuple[str, ...] = ()  # Of its largest weights, to find models that have some in common.
     notes: tuple[str, ...] = ()  # What the plan should say: why it was not cut or mapped, what fell back.
 
     @property

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tightrope.nodes.base import Contract, Op
+from tightrope.nodes.base import Contract, Lowered, Op
+from tightrope.nodes.lowering import FLOATS, cast, is_lowerable
 from tightrope.nodes.tensors import NUMPY_BYTES, element_count, expect_tensor, working_bytes, working_dtype
 from tightrope.schemas.dtypes import DType
 from tightrope.schemas.errors import InputError
@@ -39,3 +40,8 @@ class Cast(Op):
         result: Array = np.maximum(rounded, float(limits.min), out=rounded).astype(self.dtype)
         np.copyto(result, limits.max, where=too_large)
         return result
+
+    def lower(self, tensor: Type) -> Lowered | None:
+        if self.dtype not in FLOATS or not is_lowerable(tensor, (*FLOATS, "uint8", "int32")):
+            return None
+        return Lowered({"x": tensor}, {"y": TensorType(self.dtype, tensor.shape)}, cast("y", "x", self.dtype))

@@ -6,7 +6,8 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from tightrope.nodes.base import Contract, Mismatch, Op
+from tightrope.nodes.base import Contract, Lowered, Mismatch, Op
+from tightrope.nodes.lowering import cast, constant, is_lowerable, lines
 from tightrope.nodes.tensors import (
     NUMPY_BYTES,
     as_float_result,
@@ -55,6 +56,23 @@ class Mean(Op):
             if weight:
                 total += np.multiply(value, weight / whole, dtype=working)
         return total.astype(output.dtype, copy=False)
+
+    def lower(self, *values: Type) -> Lowered | None:
+        inputs = {f"x{index}": each for index, each in enumerate(values) if is_lowerable(each)}
+        # A device would broadcast unequal shapes, where `run` refuses them.
+        if len(inputs) < len(values) or (self.axis is None and not all(each.is_concrete for each in inputs.values())):
+            return None
+        output = expect_tensor(self.contract(*values).output)
+        if self.axis is not None:
+            nodes, total = [cast("wide", "x0"), f"mean = ReduceMean<axes = [{self.axis}], keepdims = 0>(wide)"], "mean"
+        else:
+            weights, nodes, total = self.weights or (1.0,) * len(values), [], ""
+            for x, weight in ((x, weight) for x, weight in zip(inputs, weights, strict=True) if weight):
+                nodes += [cast(f"wide_{x}", x), constant(f"share_{x}", weight / sum(weights))]
+                nodes.append(f"part_{x} = Mul(wide_{x}, share_{x})")
+                nodes.append(f"sum_{x} = Add({total}, part_{x})" if total else f"sum_{x} = Identity(part_{x})")
+                total = f"sum_{x}"
+        return Lowered(inputs, {"y": output}, lines(*nodes, cast("y", total, output.dtype)))
 
     def _across(self, tensors: Sequence[TensorType]) -> TensorType:
         if len(tensors) < 2:

@@ -8,10 +8,11 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import FiniteFloat, model_validator
 
-from tightrope.nodes.base import Contract, Op, expect
+from tightrope.nodes.base import Contract, Lowered, Op, expect
 from tightrope.nodes.imaging.geometry import COPY_BYTES
 from tightrope.nodes.imaging.parameters import one_of
 from tightrope.nodes.imaging.strips import spans, strip_pixels, strip_rows
+from tightrope.nodes.lowering import FLOATS, cast, constant, lines
 from tightrope.schemas.dtypes import DTYPES
 from tightrope.schemas.types import ImageType, TensorType, Type
 from tightrope.schemas.values import Array, Image
@@ -63,6 +64,32 @@ class Normalize(Op):
                 # The default mode would buffer the result, to be able to report a bad index.
                 table.take(pixels[top:bottom, :, channel], out=planes[channel, top:bottom], mode="clip")
         return tensor
+
+    def lower(self, image: Type) -> Lowered | None:
+        if self.dtype not in FLOATS or not isinstance(image, ImageType):
+            return None
+        mean, std = (np.broadcast_to(each, 3) for each in (self.mean, self.std))
+        nodes = lines(
+            cast("levels", "x"),
+            constant("order", [2, 1, 0], "int32"),
+            "ordered = Gather<axis = 3>(levels, order)" if self.channels == "bgr" else "ordered = Identity(levels)",
+            constant("gain", self.scale / std),
+            constant("offset", mean / std),
+            "scaled = Mul(ordered, gain)",
+            "moved = Sub(scaled, offset)",
+            "laid = Transpose<perm = [0, 3, 1, 2]>(moved)" if self.layout == "nchw" else "laid = Identity(moved)",
+            cast("y", "laid", self.dtype),
+        )
+        pixels, output = _Pixels().contract(image).output, self.contract(image).output
+        return Lowered({"x": expect(pixels, TensorType)}, {"y": expect(output, TensorType)}, nodes, before=_Pixels())
+
+
+class _Pixels(Op):
+    def contract(self, image: ImageType) -> Contract:
+        return Contract(TensorType("uint8", (1, image.height, image.width, 3)))
+
+    def run(self, image: Image) -> Array:
+        return image.pixels[None]
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from tightrope.nodes.base import Contract, Op
+from tightrope.nodes.base import Contract, Lowered, Op
+from tightrope.nodes.lowering import cast, is_lowerable, lines
 from tightrope.nodes.tensors import (
     NUMPY_BYTES,
     as_float_result,
@@ -28,3 +29,14 @@ class Softmax(Op):
 
     def run(self, logits: Array) -> Array:
         return as_float_result(softmax(logits, axis_or_last_long(self.axis, logits)), logits)
+
+    def lower(self, logits: Type) -> Lowered | None:
+        if not is_lowerable(logits) or not (shape := logits.shape):
+            return None
+        axis = self.axis
+        if axis is None:
+            axis = max((index for index, size in enumerate(shape) if size != 1), default=-1)
+            if shape[axis] is None and any(size != 1 for size in shape[:axis]):
+                return None  # Which axis it is depends on the item.
+        nodes = lines(cast("wide", "x"), f"shares = Softmax<axis = {axis}>(wide)", cast("y", "shares", logits.dtype))
+        return Lowered({"x": logits}, {"y": logits}, nodes)

@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from pydantic import PositiveInt
 
-from tightrope.nodes.base import Contract, Mismatch
+from tightrope.nodes.base import Contract, Lowered, Mismatch, Op
 from tightrope.nodes.labels import Labelled, label_of
+from tightrope.nodes.lowering import cast, constant, is_lowerable, lines
 from tightrope.nodes.tensors import NUMPY_BYTES, best_first, expect_tensor, softmax
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import ListType, NumberType, RecordType, TensorType, TextType, Type
@@ -37,14 +40,62 @@ class TopK(Labelled):
         _count_classes(TensorType(shape=scores.shape))
         names = self.names_of(scores.size)
         row = scores.astype(np.float64).ravel()
-        if np.isnan(row).any():
-            raise InputError("the scores hold NaN, so they cannot be ranked; check the model's input")
+        _refuse_nan(row)
         best = best_first(row, self.k)
         shown = (softmax(row) if self.softmax else row)[best]
-        return [
-            Record(index=index, label=label_of(index, names), score=score)
-            for index, score in zip(best.tolist(), shown.tolist(), strict=True)
-        ]
+        return _choices(best, shown, names)
+
+    def lower(self, scores: Type) -> Lowered | None:
+        # A leading axis of unknown size is a batch of one. If it is not, the reshaping fails that item.
+        if not is_lowerable(scores) or not (classes := _count_classes(scores)):
+            return None
+        most = min(self.k, classes)
+        nodes = lines(
+            cast("wide", "x"),
+            constant("flat", [classes], "int64"),
+            constant("k", [most], "int64"),
+            constant("lowest", -3e38),
+            constant("zero", 0),
+            "row = Reshape(wide, flat)",
+            "finite = Max(row, lowest)",  # WebGPU ranks its own padding above minus infinity.
+            "ranked, best = TopK(finite, k)",
+            "all = Softmax(row)" if self.softmax else "all = Identity(row)",
+            "picked = GatherElements(all, best)",
+            # A NaN anywhere reaches the host in the scores themselves.
+            "is_number = Equal(row, row)",
+            "faults = Where(is_number, zero, row)",
+            "fault = ReduceSum(faults)",
+            "shown = Add(picked, fault)",
+        )
+        outputs = {"shown": TensorType("float32", (most,)), "best": TensorType("int64", (most,))}
+        return Lowered({"x": scores}, outputs, nodes, after=_Choices(top_k=self, classes=classes))
+
+
+class _Choices(Op):
+    """The records for scores that a device has ranked."""
+
+    top_k: TopK
+    classes: int
+
+    def contract(self, shown: Type, best: Type) -> Contract:
+        most = min(self.top_k.k, self.classes)
+        return Contract(ListType(_CHOICE, most), _SCRATCH_PER_CHOICE * most)
+
+    def run(self, shown: Array, best: Array) -> list[Record]:
+        _refuse_nan(shown)
+        return _choices(best, shown, self.top_k.names_of(self.classes))
+
+
+def _refuse_nan(scores: Array) -> None:
+    if np.isnan(scores).any():
+        raise InputError("the scores hold NaN, so they cannot be ranked; check the model's input")
+
+
+def _choices(best: Array, shown: Array, names: Sequence[str]) -> list[Record]:
+    return [
+        Record(index=index, label=label_of(index, names), score=score)
+        for index, score in zip(best.tolist(), shown.tolist(), strict=True)
+    ]
 
 
 def _count_classes(scores: TensorType) -> int | None:

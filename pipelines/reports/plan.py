@@ -146,6 +146,7 @@ def report(name: str, program: Program, smallest: Mapping[str, int]) -> PlanRepo
         )
         for model, placement in plan.graph.placements.items()
         for facts in [plan.priced.facts[model]]
+        if facts.notes or not plan.graph.models[model].is_lowered
     }
     return PlanReport(
         name,
@@ -186,7 +187,9 @@ def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
         elif isinstance(step, Infer) and need.segment:
             kind, place, detail = "infer", graph.placements[step.model].place, f"runs {_segment_name(plan, need)}"
             own[place] = own.get(place, 0) + need.segment.weight_bytes + need.work_bytes
-            if need.segment.key not in loaded[place]:
+            if graph.models[step.model].is_lowered:
+                detail = f"{graph.types[step.writes[0]]}; here since {graph.placements[step.model].reason}"
+            elif need.segment.key not in loaded[place]:
                 loaded[place][need.segment.key] = _segment_name(plan, need), need.segment.weight_bytes
                 loads.append(_segment_name(plan, need))
         resident, weights = {}, {}

@@ -5,11 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
+
+import numpy as np
 
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.signature import Signature
+from tightrope.schemas.types import TensorType
 from tightrope.schemas.values import Array
 
 
@@ -92,6 +96,34 @@ class Backend(ABC):
         return [Device("cpu")]
 
     @classmethod
+    def may_have_accelerators(cls) -> bool:
+        """False spares `auto` a child process. It must not import the engine."""
+        return True
+
+    @property
+    def runs_onnx_text(self) -> bool:
+        """Whether it takes files in ONNX's text syntax, which is how small ops are moved onto its device."""
+        return False
+
+    def check_options(self, options: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
+        """Gives them with any paths resolved from `folder`, or raises PipelineError."""
+        return options
+
+    def expect(self, settings: Settings) -> None:  # noqa: B027
+        """Told of each model that is placed here, before `start`."""
+
+    def describe(self) -> Device:
+        """Asked after `start`, and only of a backend with a place of its own."""
+        try:
+            return next((each for each in self.devices() if each.name == self.device), Device(self.device))
+        except EngineError:  # Its engine runs in a worker.
+            return Device(self.device)
+
+    def used_bytes(self) -> int | None:
+        """What is taken of the device's memory, if that can be told. It is asked before `start` too."""
+        return None
+
+    @classmethod
     @abstractmethod
     def inspect(cls, file: ModelFile) -> Inspection:
         """Reads no weights."""
@@ -131,6 +163,21 @@ class Backend(ABC):
 
     def download(self, tensor: Any) -> Array:
         raise EngineError(f"{self.device} keeps no tensors of its own")
+
+    def empty(self, kind: TensorType) -> Any:
+        return self.upload(np.zeros(kind.shape or (), kind.dtype))
+
+    def copy(self, source: Any, target: Any) -> None:
+        """Between two of its tensors of one type."""
+        raise EngineError(f"{self.device} cannot write into a caller's tensor; give `out` as an array")
+
+    def borrow(self, foreign: Any) -> Any | None:
+        """A tensor that shares the memory of another library's, through DLPack, if that is on this device."""
+        return None
+
+    def lend(self, tensor: Any) -> Any | None:
+        """An object that offers the tensor through DLPack."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Called after all its models are closed."""

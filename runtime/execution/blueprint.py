@@ -6,17 +6,20 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from tightrope.runtime.backends.base import Backend
+from tightrope.runtime.backends.registry import DEFAULT_ENGINE
+from tightrope.runtime.execution.cores import checked_cores
+from tightrope.runtime.execution.machine import ThisMachine, text_model
 from tightrope.runtime.memory.host import usable_cores
 from tightrope.runtime.models.prepare import cached_facts, prepare
 from tightrope.runtime.models.sources import content_digest
 from tightrope.runtime.planning.copies import add_copies
 from tightrope.runtime.planning.fit import Request
-from tightrope.runtime.planning.graph import BackendKey, Graph
+from tightrope.runtime.planning.graph import Graph, ModelUse
+from tightrope.runtime.planning.lower import lower
 from tightrope.runtime.planning.place import Wishes, place
 from tightrope.runtime.planning.price import price
 from tightrope.runtime.planning.schedule import schedule
-from tightrope.schemas.facts import Job, ModelFacts, Probe
+from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Probe
 from tightrope.schemas.spec import DeviceSpec
 from tightrope.schemas.units import MiB, format_size
 
@@ -30,11 +33,18 @@ class TooLargeToPrepare(Exception):
     pass
 
 
+def _may_be_cut(use: ModelUse) -> bool:
+    return use.spec.variant == "auto" and use.source.signature.weight_bytes > SEGMENT_BYTES * 5 // 4
+
+
 class Blueprint:
-    def __init__(self, graph: Graph, wishes: Wishes, backend_for: Callable[[BackendKey], Backend]) -> None:
-        self.graph = schedule(add_copies(graph, place(graph, wishes, backend_for)))
+    def __init__(self, graph: Graph, wishes: Wishes, machine: ThisMachine) -> None:
+        backend_for = machine.backend_for
+        graph = lower(graph, place(graph, wishes, backend_for, machine), text_model)
+        self.graph = schedule(add_copies(graph))
         cpu = wishes.devices.get("cpu", DeviceSpec())
-        self.threads = wishes.threads or cpu.threads or len(cpu.cores or ()) or usable_cores()
+        self.cores = checked_cores(cpu.cores)
+        self.threads = wishes.threads or cpu.threads or len(self.cores) or usable_cores()
         self.backends = {each.backend: backend_for(each.backend) for each in self.graph.placements.values()}
         self.digests = {model: content_digest(graph.models[model].source) for model in self.graph.placements}
         self._requests: dict[bool, Request] = {}
@@ -46,6 +56,15 @@ class Blueprint:
             self.digests[model]: self.graph.models[model].source.signature.weight_bytes
             for model, placement in self.graph.placements.items()
             if placement.place == place
+        }
+
+    def shareable(self) -> dict[str, ModelFile]:
+        """By digest, the models whose segments another could have too."""
+        uses = {digest: self.graph.models[model] for model, digest in self.digests.items()}
+        return {
+            digest: use.source.file
+            for digest, use in uses.items()
+            if _may_be_cut(use) and use.source.engine == DEFAULT_ENGINE and use.source.file.path
         }
 
     def request(self, *, cut: bool, room: Callable[[], int]) -> Request:
@@ -62,7 +81,7 @@ class Blueprint:
     def _facts(self, model: str, probes: Mapping[str, Probe], cut: bool, room: Callable[[], int]) -> ModelFacts:
         use, placement = self.graph.models[model], self.graph.placements[model]
         weights = use.source.signature.weight_bytes
-        may_be_cut = use.spec.variant == "auto" and weights > SEGMENT_BYTES * 5 // 4
+        may_be_cut = _may_be_cut(use)
         if use.spec.variant == "cut":
             segment_bytes: int | None = max(1, min(SEGMENT_BYTES, weights // 4))
         else:

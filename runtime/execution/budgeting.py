@@ -89,6 +89,11 @@ def refuse_item(layout: Layout, plan: Plan, place: str, seen_need: int, inputs: 
         intakes = (step for step in plan.graph.steps if isinstance(step, Call))
         item = {step.name: step.op.peek(inputs[step.name]) for step in intakes if isinstance(step.op, Intake)}
         need = max(need, item_need(plan, item, layout.budgets, place))
+    wanted = firm_bytes(layout, place) + need
+    if layout.budgets[place].shares_ram and wanted <= layout.budgets[place].capacity:
+        # The host is the limit, and a device gets only a share of what is spare there.
+        place, need = HOST, len(layout.budgets) * (wanted - layout.committed(place))
+        need += layout.committed(HOST) - firm_bytes(layout, HOST)
     requests = [Request(each.priced, each.threads) for each in layout.plans]
     smallest = firm_bytes(layout, place) + need
     for _ in range(_ROUNDS):  # A larger budget is laid out differently, and may hold more back.

@@ -124,6 +124,7 @@ class Inference:
         self._claim = window.claims[placement.place]
         self._tensor_claim = window.claims[placement.tensor_place]
         self._workspace = program.workspaces[placement.backend]
+        self._ends_on_host = placement.ends_on_host
         self._failed_together: dict[Row, None] = {}
 
     def run(self, active: Sequence[Row], rows: Sequence[Row]) -> None:
@@ -215,7 +216,7 @@ class Inference:
                 window.free(rows, [slot for slot in step.frees if slot not in step.writes])
         for run in runs:
             run.close()
-        if has_loaded:
+        if has_loaded and not self._use.is_lowered:
             window.tally.loads.append(step.model)
 
     def _hold(self, segment: Segment, weights: Weights) -> bool:
@@ -247,6 +248,9 @@ class Inference:
             if index == 0 and self._use.spec.batch:
                 run.pay(run.fed_bytes)
                 joined = batching.join(self._use, run.parts)
+                if self._ends_on_host:
+                    with self._window.claims[HOST].reserving(2 * run.fed_bytes):
+                        joined = {name: self._moved(each, to_host=False) for name, each in joined.items()}
                 run.store(list(joined), list(joined.values()))
                 del joined
             run.wants_pages = index < len(self._facts.segments) - 1
@@ -289,6 +293,12 @@ class Inference:
         finally:
             self._claim.release(scratch)
 
+    def _moved(self, tensor: Any, *, to_host: bool) -> Any:
+        backend = self._workspace.backend
+        moved = backend.download(tensor) if to_host else backend.upload(tensor)
+        self._window.tally.copied.append((to_host, size_of(moved)))
+        return moved
+
     def _deliver(self, run: _Run) -> None:
         window = self._window
         for name, slot in self._step.outputs.items():
@@ -297,6 +307,7 @@ class Inference:
                 run.drop((name,))
                 window.keep(run.parts[0].row, slot, output)
                 continue
+            output = self._moved(output, to_host=True) if self._ends_on_host else output
             for part, piece in batching.split(self._use, run.parts, name, output):
                 if slot not in part.row.values:
                     shape = (batching.entries_in(self._use, part.inputs), *piece.shape[1:])

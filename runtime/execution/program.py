@@ -63,6 +63,7 @@ class Program:
         self.running = 0
         self.window = 1
         self.is_quick = False  # Quick enough to run on the caller's thread, where Ctrl-C cannot interrupt an engine.
+        self.cores: frozenset[int] = frozenset()  # With any, it never runs on the caller's thread.
         self.reads_ahead = False
         self.lonely_windows = 0
         self.learned_work: dict[tuple[str, int], int] = {}  # By model and size bucket, where the estimate fell short.
@@ -71,6 +72,8 @@ class Program:
         self._windows = 0
 
     def unloaded(self, model: str) -> None:
+        if self.plan.graph.models[model].is_lowered:
+            return
         self.stats.unloads[model] += 1
         if self.observer:
             self.observer("unload", model, perf_counter(), perf_counter())
@@ -132,7 +135,7 @@ class Program:
                 stats.copies += 1
                 stats.bytes_to_host += nbytes * to_host
                 stats.bytes_to_device += nbytes * (not to_host)
-            self.is_quick = seconds < _QUICK_SECONDS
+            self.is_quick = seconds < _QUICK_SECONDS and not self.cores
             self._windows += 1
             if not tally.loads:
                 return

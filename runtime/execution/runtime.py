@@ -11,8 +11,9 @@ from functools import partial
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import backend_class
-from tightrope.runtime.execution.blueprint import Blueprint
+from tightrope.runtime.execution.blueprint import SEGMENT_BYTES, Blueprint
 from tightrope.runtime.execution.budgeting import choose_layout, refuse_item, with_margin
+from tightrope.runtime.execution.machine import ThisMachine, check_places
 from tightrope.runtime.execution.program import Program
 from tightrope.runtime.execution.scheduler import Scheduler
 from tightrope.runtime.memory.host import give_back, resident_bytes, usable_bytes
@@ -45,6 +46,7 @@ class Core:
         self.scheduler = Scheduler(self._ledger, self.pools, most_pending, most_pending_bytes)
         self.completions = ThreadPoolExecutor(thread_name_prefix="tightrope-callback")
         self._backends: dict[BackendKey, Backend] = {}
+        self._device_budgets: dict[str, Budget] = {}
         self._workspaces: dict[BackendKey, Workspace] = {}
         self._weights: dict[tuple[object, ...], Weights] = {}
         self._blueprints: dict[Program, Blueprint] = {}
@@ -63,12 +65,17 @@ class Core:
 
     def outside_bytes(self) -> int:
         """Real use that the pool does not explain. Only differences between two readings mean anything."""
-        return resident_bytes() - self.pools[HOST].used
+        shared = sum(self.pools[place].used for place, budget in self._device_budgets.items() if budget.shares_ram)
+        return resident_bytes() - self.pools[HOST].used - shared
 
     def backend(self, key: BackendKey) -> Backend:
         if key not in self._backends:
             self._backends[key] = backend_class(key[0])(key[1])
         return self._backends[key]
+
+    @property
+    def machine(self) -> ThisMachine:
+        return ThisMachine(self.backend, self.stated, SEGMENT_BYTES)
 
     def add(self, graph: Graph, wishes: Wishes, outside_before: int) -> Program:
         """`outside_before` is `outside_bytes` from before the pipeline was read."""
@@ -81,7 +88,8 @@ class Core:
             if self._is_closed:
                 raise PipelineError("the runtime is closed")
             self._counted = 0 if self._counted == 0 else outside_before
-            added = {Program(self._refuse): Blueprint(graph, wishes, self.backend) for graph, wishes in graphs}
+            added = {Program(self._refuse): Blueprint(graph, wishes, self.machine) for graph, wishes in graphs}
+            check_places(self.stated, self._backends.values(), (engine for engine, _ in self._backends))
             blueprints = self._blueprints | added
             with self.scheduler.paused():
                 start = partial(self._start, list(added.values()))
@@ -104,22 +112,32 @@ class Core:
                 step.op.warm()
         for key, backend in (pair for each in blueprints for pair in each.backends.items()):
             if key not in self._workspaces:
+                before = backend.used_bytes()
                 backend.start()
-                for place in (backend.place, backend.tensor_place):
-                    self.pools.setdefault(place, Pool(place, self._ledger))
+                for place in {backend.place, backend.tensor_place} - self.pools.keys():
+                    self._device_budgets[place] = self._budget_of(place, backend, before)
+                    self.pools[place] = Pool(place, self._ledger)
                 self._workspaces[key] = Workspace(backend, self.pools[backend.place])
                 self.pools[backend.place].reliefs.append(self._workspaces[key].give_way)
         give_back(0)
         now = self.outside_bytes()
         self._floor += max(0, now - (self._counted or 0))
         self._counted = now
-        budgets = {place: Budget(self.stated.get(place, _UNLIMITED), place in self.stated, 0) for place in self.pools}
-        return budgets | {HOST: Budget(self._host_capacity, HOST in self.stated, self._floor)}
+        return {HOST: Budget(self._host_capacity, HOST in self.stated, self._floor), **self._device_budgets}
+
+    def _budget_of(self, place: str, backend: Backend, used_before: int | None) -> Budget:
+        """The floor of a device that shares RAM is resident memory, and so part of the host's."""
+        device, used = backend.describe(), backend.used_bytes()
+        floor = 0 if used is None or used_before is None or device.shares_ram else max(0, used - used_before)
+        free = device.memory_bytes - (used_before or 0) if device.memory_bytes else _UNLIMITED
+        capacity = min(self.stated[place], free) if place in self.stated else free * 9 // 10
+        return Budget(capacity, place in self.stated, floor, device.shares_ram)
 
     def _install(self, layout: Layout) -> None:
         self.layout = layout
         self.scheduler.lanes = layout.lanes
-        for (program, _), plan in zip(self._blueprints.items(), layout.plans, strict=True):
+        for (program, blueprint), plan in zip(self._blueprints.items(), layout.plans, strict=True):
+            program.cores = blueprint.cores
             workspaces = {each.backend: self._workspaces[each.backend] for each in plan.graph.placements.values()}
             program.install(plan, layout, workspaces, partial(self._weights_for, program))
         self._close_unused()
@@ -128,8 +146,9 @@ class Core:
             workspace.plan(layout.work.get(key, 0))
         for place, pool in self.pools.items():
             fixed = sum(layout.fixed[place].values())
-            pool.capacity, pool.lanes = layout.budgets[place].capacity, layout.lanes
+            pool.capacity, pool.lanes = layout.allowance(place), layout.lanes
             pool.planned = layout.committed(place) - fixed
+            fixed += sum(map(layout.extra_ram, layout.budgets)) if place == HOST and HOST in self.stated else 0
             pool.most_idle_bytes = layout.lanes * max(plan.claims.get(place, 0) for plan in layout.plans)
             pool.add_fixed(fixed + pool.lent - pool.fixed)
         self.pools[HOST].measure = resident_bytes if self._whole_process else None

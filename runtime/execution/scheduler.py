@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from tightrope.runtime.execution.cores import keep_to
 from tightrope.runtime.execution.program import Program
 from tightrope.runtime.execution.queue import Queue
 from tightrope.runtime.execution.task import Task
@@ -33,6 +34,7 @@ class Scheduler:
         self._running: list[Window] = []
         self._threads: list[threading.Thread] = []
         self._pauses = 0
+        self._has_pinned = False
         self._is_closed = False
         self.lanes = 1
         self.pending = 0
@@ -128,6 +130,9 @@ class Scheduler:
                     if self._is_closed:
                         return
                     self._changed.wait()
+            if window.program.cores or self._has_pinned:
+                self._has_pinned = True
+                keep_to(window.program.cores)
             self._run(window)
             del window
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tightrope.runtime.execution.program import Program
 
+_NO_NAMES: frozenset[str] = frozenset()
+
 
 class StreamState:
     """What one stream's last item left. Its items run one at a time, in the order given."""
@@ -31,6 +33,7 @@ class Task:
         "is_live",
         "is_running",
         "nbytes",
+        "on_device",
         "on_done",
         "outputs",
         "owner",
@@ -66,6 +69,7 @@ class Task:
         self.restarts = False
         self.stop: Callable[[], None] | None = None  # Stops the engine, if it is working only for dead tasks.
         self.on_done: Callable[[Task], None] | None = None
+        self.on_device: frozenset[str] = _NO_NAMES  # The outputs that are not to be copied to the host.
         self.outputs: dict[str, Any] = {}
         self.error: BaseException | None = None
         self._done = threading.Lock()

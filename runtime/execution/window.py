@@ -19,6 +19,7 @@ from tightrope.runtime.execution.task import Task
 from tightrope.runtime.memory.pool import Claim, Shortage
 from tightrope.runtime.memory.workspace import Workspace
 from tightrope.runtime.planning.graph import Call, Copy, Infer, Loop, Step
+from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import EngineError, InputError, TightropeError
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.types import TensorType
@@ -82,6 +83,10 @@ class Window:
                 value.flags.writeable = False
             kept[state.slot] = value
         row.task.outputs = {name: exported(row.get(read)) for name, read in self.graph.outputs.items()}
+        for name in row.task.on_device:
+            key, read = self.graph.device_outputs[name]
+            if (value := row.get(read)) is not None:
+                row.task.outputs[name] = DeviceTensor(self.program.workspaces[key].backend, value)
         if row.task.stream:
             row.task.stream.values.update(kept)
 
@@ -166,7 +171,12 @@ class Window:
         backend = self.program.workspaces[copy.backend].backend
         claim = self.claims[self.graph.place_of(copy.output)]
         try:
-            if (value := row.get(copy.source)) is None:
+            if (value := row.get(copy.source)) is None or (copy.only_for and copy.only_for <= row.task.on_device):
+                return
+            if isinstance(value, DeviceTensor):  # The caller's, and there already.
+                if type(value._backend) is not type(backend):
+                    raise InputError(f"{value!r} belongs to another engine; give its `.numpy()`")
+                self.keep(row, copy.output, value._held)
                 return
             value = value if copy.to_host else as_tensor(value, None)
             claim.reserve(nbytes := size_of(value))

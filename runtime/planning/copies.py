@@ -6,34 +6,72 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tightrope.nodes.glue import IsNull
-from tightrope.runtime.planning.graph import Call, Copy, Graph, Infer, Loop, Placement, Read, Step, walk
+from tightrope.nodes.intake import TakeTensor
+from tightrope.runtime.planning.graph import (
+    Call,
+    Copy,
+    Graph,
+    Infer,
+    Loop,
+    Placement,
+    Read,
+    State,
+    Step,
+    slots_used,
+    walk,
+)
 from tightrope.runtime.planning.scope import type_at
 from tightrope.schemas.facts import HOST
 
 
-def add_copies(graph: Graph, placements: Mapping[str, Placement]) -> Graph:
+def add_copies(graph: Graph) -> Graph:
+    placements = graph.placements
     # The placement whose backend holds each slot that is not on the host.
     holders = {
         slot: placements[step.model]
         for step in walk(graph.steps)
-        if isinstance(step, Infer) and placements[step.model].tensor_place != HOST
+        if isinstance(step, Infer) and placements[step.model].ends_place != HOST
         for slot in step.writes
     }
     for state in graph.states:  # State stays where it is made.
         if state.next.slot in holders and not state.next.path:
             holders[state.slot] = holders[state.current] = holders[state.next.slot]
-    graph = replace(graph, placements=placements, types=dict(graph.types))
+    graph = replace(graph, types=dict(graph.types))
     if not holders:
         return graph
     block = _Block(graph, holders)
     block.add(graph.steps)
-    outputs = {name: block.fetch(read, None, (), f"{name} is an output") for name, read in graph.outputs.items()}
     states = tuple(
         replace(state, next=block.fetch(state.next, holders.get(state.slot), (), f"{state.name} is kept on the host"))
         for state in graph.states
     )
+    needed = len(block.steps)
+    outputs = {name: block.fetch(read, None, (), f"{name} is an output") for name, read in graph.outputs.items()}
+    uncopied = {
+        name: (holders[read.slot].backend, read)
+        for name, read in graph.outputs.items()
+        if read.slot in holders and not read.path
+    }
+    steps = [_taking_device_tensors(step, block.steps, outputs, states) for step in block.steps[:needed]] + [
+        replace(copy, only_for=frozenset(name for name, read in outputs.items() if read.slot == copy.output))
+        for copy in block.steps[needed:]
+        if isinstance(copy, Copy)
+    ]
     places = {slot: holder.tensor_place for slot, holder in holders.items()}
-    return replace(graph, steps=tuple(block.steps), outputs=outputs, states=states, places=places)
+    return replace(graph, steps=tuple(steps), outputs=outputs, states=states, places=places, device_outputs=uncopied)
+
+
+def _taking_device_tensors(
+    step: Step, steps: Sequence[Step], outputs: Mapping[str, Read], states: Sequence[State]
+) -> Step:
+    """An input that only ever goes to one device may be given as a tensor that is there already."""
+    if not (isinstance(step, Call) and isinstance(step.op, TakeTensor)):
+        return step
+    if any(read.slot == step.output for read in (*outputs.values(), *(state.next for state in states))):
+        return step
+    readers = [each for each in steps if step.output in slots_used(each)]
+    devices = {each.backend[1] if isinstance(each, Copy) and not each.source.path else None for each in readers}
+    return replace(step, op=step.op.model_copy(update={"device": devices.pop()})) if len(devices) == 1 else step
 
 
 class _Block:
@@ -50,7 +88,7 @@ class _Block:
     def _rewired(self, step: Step) -> Step:
         if isinstance(step, Infer):
             placement = self._graph.placements[step.model]
-            target = None if placement.tensor_place == HOST else placement
+            target = None if placement.ends_place == HOST else placement
             reason = f"{step.name} runs on {placement.settings.device}"
             inputs = {port: self.fetch(read, target, step.guards, reason) for port, read in step.inputs.items()}
             return replace(step, inputs=inputs)

@@ -182,6 +182,8 @@ class _Fitter:
         # Results wait there for their turn, so there is always room for a full window in each lane.
         waiting = max((choice.lanes * plan.pace.window * output_bytes(plan.priced) for plan in plans), default=0)
         queue_bytes = host["queue"] = waiting + choice.queue_bytes
-        return Layout(
+        layout = Layout(
             plans, self._budgets, choice.lanes, choice.has_solo, choice.resident, fixed, work, weights, queue_bytes
         )
+        host.update({place: layout.committed(place) for place, budget in self._budgets.items() if budget.shares_ram})
+        return layout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tightrope.nodes.base import Op
@@ -71,6 +72,7 @@ class Copy(_Step):
     backend: BackendKey
     to_host: bool
     reason: str
+    only_for: frozenset[str] = frozenset()  # The outputs that it is for, if nothing else reads it.
 
     @property
     def reads(self) -> tuple[Read, ...]:
@@ -143,6 +145,13 @@ class Placement:
     place: str = HOST  # Whose budget pays for the weights and work memory.
     tensor_place: str = HOST
     reason: str = ""
+    runs_onnx_text: bool = False
+    ends_on_host: bool = False  # Its step copies each batch to the device, and the outputs back.
+
+    @property
+    def ends_place(self) -> str:
+        """Where the step finds its inputs and leaves its outputs."""
+        return HOST if self.ends_on_host else self.tensor_place
 
     @property
     def backend(self) -> BackendKey:
@@ -154,6 +163,10 @@ class ModelUse:
     spec: ModelSpec
     source: Source
     ports: Mapping[str, Port]
+    precision: str | None = None  # Where it was settled before the engine saw the model, with `notes` on how.
+    notes: tuple[str, ...] = ()
+    folder: Path = field(default=Path(), compare=False)  # What the paths in its options start from.
+    is_lowered: bool = False  # It stands for an op.
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,11 +191,13 @@ class Graph:
     models: Mapping[str, ModelUse]
     placements: Mapping[str, Placement] = field(default_factory=dict)
     places: Mapping[int, str] = field(default_factory=dict)  # The slots that are not on the host.
+    device_outputs: Mapping[str, tuple[BackendKey, Read]] = field(default_factory=dict)  # Before they are copied.
 
     @property
     def ends(self) -> tuple[Read, ...]:
         """What is read when all steps are done."""
-        return (*self.outputs.values(), *(state.next for state in self.states))
+        uncopied = (read for _, read in self.device_outputs.values())
+        return (*self.outputs.values(), *uncopied, *(state.next for state in self.states))
 
     def place_of(self, slot: int) -> str:
         return self.places.get(slot, HOST)

@@ -56,7 +56,8 @@ class _Block:
             if isinstance(phase, Infer):
                 yield from self._infer(phase)
             elif isinstance(phase, Copy):
-                yield Need(phase, self._depth, self._all_rows(self.live + self._bytes(phase.writes)))
+                staged = Counter({HOST: self._priced.sizes[phase.output]})  # A driver's own copy, on the way.
+                yield Need(phase, self._depth, self._all_rows(self.live + self._bytes(phase.writes)) + staged)
             else:
                 yield from self._loop(phase)
             self.live = self.live + self._bytes(phase.writes) - self._bytes(phase.frees)
@@ -86,6 +87,9 @@ class _Block:
             carried = runs * (before + after) + (after if use.spec.batch else 0)
             live = self.live - done_with if index > last_reader_of_inputs(step, use, facts) else self.live
             values = self._all_rows(live) + Counter({placement.tensor_place: carried})
+            if placement.ends_on_host:  # The joined inputs or outputs, a driver's copy of them, and the parted outputs.
+                made = self._bytes(step.writes).total()
+                values[HOST] += 2 * max(fed, batch * made) + self._rows * made
             values[placement.place] += scaled(segment.scratch_bytes, facts, fed)
             yield Need(step, self._depth, values, step.model, segment, scaled(facts.work_bytes, facts, fed))
             before = after

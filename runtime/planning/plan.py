@@ -57,6 +57,7 @@ class Budget:
     capacity: int
     is_stated: bool
     floor: int  # Taken before any model is loaded: the interpreter and libraries, or a device's context.
+    shares_ram: bool = False  # What it holds counts on the host as well.
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,18 @@ class Layout:
     def fits(self) -> bool:
         return all(self.committed(place) <= budget.capacity for place, budget in self.budgets.items())
 
+    def extra_ram(self, place: str) -> int:
+        """What a device that shares RAM may take beyond its plan, for cached weights and large items."""
+        if not self.budgets[place].shares_ram:
+            return 0
+        sharers = 1 + sum(each.shares_ram for each in self.budgets.values())
+        spare = self.budgets[HOST].capacity - self.committed(HOST)
+        return max(0, min(self.budgets[place].capacity - self.committed(place), spare // sharers))
+
+    def allowance(self, place: str) -> int:
+        budget = self.budgets[place]
+        return self.committed(place) + self.extra_ram(place) if budget.shares_ram else budget.capacity
+
     def peak(self, place: str) -> int:
         """With every weight cached that can be."""
         sessions = 2 if self.has_solo and place == HOST else 1
@@ -92,7 +105,9 @@ class Layout:
         )
         idle_pages = max((plan.claims.get(HOST, 0) for plan in self.plans), default=0) if self._has_cuts() else 0
         passing = self.lanes * (opening + idle_pages) if place == HOST else 0
-        return min(self.budgets[place].capacity, self.committed(place) + cached + passing)
+        if place == HOST:
+            cached += sum(self.peak(at) - self.committed(at) for at, each in self.budgets.items() if each.shares_ram)
+        return min(self.allowance(place), self.committed(place) + cached + passing)
 
     def _has_cuts(self) -> bool:
         return any(len(facts.segments) > 1 for plan in self.plans for facts in plan.priced.facts.values())

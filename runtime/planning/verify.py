@@ -79,7 +79,7 @@ class _Play:
         for slot in (*step.guards, *(read.slot for read in step.reads)):
             self._require(slot, step.name)
         if isinstance(step, Infer):
-            wanted = self._graph.placements[step.model].tensor_place
+            wanted = self._graph.placements[step.model].ends_place
         elif isinstance(step, Call) and not isinstance(step.op, IsNull) and step.output not in self._graph.places:
             wanted = HOST
         else:

@@ -13,15 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.runtime.backends.ort.engine import cpu_session, ort, run_options, session_options
+from tightrope.runtime.backends.ort.engine import TRIVIAL_MODEL, cpu_session, ort, run_options, session_options
 from tightrope.runtime.memory.host import give_back
 
 USE_ARENA = {"session.use_env_allocators": 1}
 _GRAIN = 256
-# y = Neg(x), as ONNX. Running some model is the only way to ask an arena to shrink.
-_TRIVIAL_MODEL = bytes.fromhex(
-    "08083a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042040a00100d"
-)
 
 
 def is_full(error: Exception) -> bool:
@@ -85,7 +81,8 @@ class Arena:
         }
         memory = engine.OrtMemoryInfo("Cpu", engine.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, engine.OrtMemType.DEFAULT)
         engine.create_and_register_allocator(memory, engine.OrtArenaCfg(sizes))
-        self._session = cpu_session(_TRIVIAL_MODEL, session_options("none", 1, USE_ARENA))
+        # Running some model is the only way to ask an arena to shrink.
+        self._session = cpu_session(TRIVIAL_MODEL, session_options("none", 1, USE_ARENA))
         self._shrink()
 
     def _shrink(self) -> None:

@@ -1,25 +1,50 @@
-"""onnxruntime on the CPU."""
+"""onnxruntime on the CPU. Asked for another device, it gives the backend for those."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
-from tightrope.runtime.backends.base import Backend, Inspection, Model
+from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.ort import mapping
 from tightrope.runtime.backends.ort.arena import ARENA
+from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
 from tightrope.runtime.backends.ort.model import CpuModel, Recipe
+from tightrope.runtime.backends.ort.options import checked
 from tightrope.runtime.models import cache
+from tightrope.runtime.models.survey import accelerator_nodes
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.units import KiB
 
 
 class OrtBackend(Backend):
-    def __init__(self, device: str) -> None:
-        if device != "cpu":
-            raise EngineError(f"onnxruntime has no device {device!r} here; use cpu")
-        super().__init__(device)
+    def __new__(cls, device: str) -> OrtBackend:
+        if device == "cpu":
+            return super().__new__(cls)
+        from tightrope.runtime.backends.ort.device_backend import OrtDeviceBackend
+
+        return super().__new__(OrtDeviceBackend)
+
+    @classmethod
+    def devices(cls) -> list[Device]:
+        from tightrope.runtime.backends.ort.providers import present_devices
+
+        return present_devices()
+
+    @classmethod
+    def may_have_accelerators(cls) -> bool:
+        is_plain = all(name.startswith("onnxruntime-") for name in package_identity("onnxruntime"))
+        has_providers = not is_plain or find_spec(WEBGPU_PACKAGE) is not None
+        return has_providers and (sys.platform != "linux" or bool(accelerator_nodes()))
+
+    def check_options(self, options: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
+        return checked(options, self.device, folder)
 
     @classmethod
     def inspect(cls, file: ModelFile) -> Inspection:

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from tightrope.runtime.backends.ort.options import CUSTOM_OPS, PARALLEL_OPS, session_entries
 from tightrope.schemas.errors import EngineError
 
+WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -17,6 +19,10 @@ _LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _WARNINGS, _FATAL_ONLY = 2, 4
+# y = Neg(x), as ONNX.
+TRIVIAL_MODEL = bytes.fromhex(
+    "08083a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042040a00100d"
+)
 
 
 @cache
@@ -45,8 +51,15 @@ def session_options(optimize: str, threads: int, entries: Mapping[str, Any]) -> 
         "session.force_spinning_stop": 1,  # Or the threads of one segment would spin against those of the next.
         "session.use_device_allocator_for_initializers": 1,
     }
-    for key, value in (defaults | dict(entries)).items():
-        options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
+    for key, value in session_entries(defaults | dict(entries)).items():
+        options.add_session_config_entry(key, value)
+    if entries.get(PARALLEL_OPS, 1) > 1:
+        options.execution_mode, options.inter_op_num_threads = ort().ExecutionMode.ORT_PARALLEL, entries[PARALLEL_OPS]
+    for library in entries.get(CUSTOM_OPS, ()):
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:
+            raise EngineError(f"onnxruntime cannot load the operators in {library}: {error}") from None
     return options
 
 
