@@ -82,6 +82,7 @@ def main() -> None:
         signal.signal(number, stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A label need not fit the terminal's encoding.
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # A damaged video gets our message, not FFmpeg's.
     log_to_stderr()
     try:
         _tightrope(prog_name="tightrope")
