@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from tightrope.authoring import answers
 from tightrope.authoring.companions import companion
 from tightrope.authoring.draft import Draft, Entry
 from tightrope.authoring.preprocessing import IMAGENET, Recipe, published_recipe
-from tightrope.runtime.models import remote
+from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import Source
 from tightrope.schemas.types import TensorType
 
@@ -50,6 +49,8 @@ class _ImagePort:
 def starter(model: str, source: Source, folder: Path | None = None) -> Draft:
     """`model` is a hub reference or an absolute path. Paths are written relative to `folder`, if there is one."""
     signature, draft = source.signature, Draft()
+    if len(signature.entries) > 1 and not source.file.entry:
+        raise PipelineError(f"{model} packs several models; choose one with --entry: {', '.join(signature.entries)}")
     settings: dict[str, Any] = {"path": model} | ({"entry": source.file.entry} if source.file.entry else {})
     wired: dict[str, str] = {}
     last: list[Entry] = []
@@ -124,7 +125,7 @@ def _image_nodes(port: _ImagePort, recipe: Recipe | None, layout: str | None, *,
         else:
             how = _DETECTOR_RECIPES[layout][0] if layout else {"op": "resize"}
             geometry = [Entry("small", how | {"size": size}, f"{note}.")]
-    # Boxes are mapped back to the original, so nothing is lost by decoding less than the model could use.
+    # A phone's photo is reduced while it is decoded. Boxes are still mapped back to the original.
     longest = max(_DECODED_SIDE, 2 * height, 2 * width)
     decode = Entry("rgb", {"op": "decode", "in": "photo", "max_side": longest})
     return [decode, *geometry, _levels(port, recipe, layout)]
@@ -174,10 +175,8 @@ def _free_name(tensor: str, taken: set[str]) -> str:
 
 def _relative(entry: Entry, folder: Path | None) -> Entry:
     value = dict(entry.value)
-    for key in value.keys() & {"path", "labels", "file"} if folder else ():
-        if isinstance(value[key], str) and not value[key].startswith(remote.HUB) and folder:
-            file = Path(value[key])
-            if file.is_relative_to(folder):
-                relative = file.relative_to(folder).as_posix()
-                value[key] = f"{os.curdir}/{relative}" if relative.startswith("~") else relative
+    for key in value.keys() & {"path", "labels", "file"}:
+        if folder and isinstance(value[key], str) and Path(value[key]).is_relative_to(folder):
+            relative = Path(value[key]).relative_to(folder).as_posix()
+            value[key] = f"./{relative}" if relative.startswith("~") else relative
     return replace(entry, value=value["path"] if value.keys() == {"path"} else value)

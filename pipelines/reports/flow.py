@@ -65,7 +65,8 @@ class _Tracer:
                 self._makers[step.output] = self._sources(step.reads)
             else:
                 kind, device, detail = self._describe(step)
-                node = NodeReport(step.name, kind, device, detail, self._sources(step.reads), conditions, loop)
+                name = re.sub(r" \+ \S*/", " + ", step.name)  # Fused nodes need their common prefix only once.
+                node = NodeReport(name, kind, device, detail, self._sources(step.reads), conditions, loop)
                 self._add(node, step.writes)
 
     def _describe(self, step: Call | Infer | Copy) -> tuple[str, str, str]:
@@ -76,7 +77,7 @@ class _Tracer:
         gives = graph.types[step.output]
         if isinstance(step, Copy):
             device = HOST if step.to_host else step.backend[1]
-            return "copy", device, f"copy to {device}: {gives}; {step.reason}"
+            return "copy", device, f"{gives}; {step.reason}"
         if isinstance(step.op, Intake):
             return "input", HOST, f"input: {'an image' if isinstance(gives, PhotoType) else gives}"
         if any(state.current == step.output for state in graph.states):
@@ -86,6 +87,5 @@ class _Tracer:
 
 
 def _spelled(op: type) -> str:
-    """As a pipeline names it. A fused op is a private subclass of the first of the two."""
-    public = next(each for each in op.__mro__ if not each.__name__.startswith("_"))
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", public.__name__).lower()
+    """As a pipeline names it. Ops that do the work of several are private classes."""
+    return "fused" if op.__name__.startswith("_") else re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op.__name__).lower()

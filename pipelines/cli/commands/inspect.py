@@ -26,6 +26,12 @@ def command(name: str, entry: str | None, quick: bool, setup: Setup) -> None:
     from tightrope.reports.model import declared, measured
 
     model, source = open_model(name, entry)
+    entries = source.signature.entries
+    if entry is None and len(entries) > 1:
+        for each in entries:
+            _show([f"entry {each}:", *(f"  {line}" for line in declared(open_model(name, each)[1]))])
+        _show(["to measure one, add --entry NAME"])
+        return
     _show(declared(source))
     if quick:
         return

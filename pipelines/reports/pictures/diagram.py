@@ -10,10 +10,10 @@ from html import escape
 
 from tightrope.reports.flow import NodeReport
 
-_WIDTH, _HEIGHT = 216, 40
+_WIDTH, _HEIGHT = 224, 40
 _COLUMN, _ROW = _WIDTH + 22, _HEIGHT + 24
 _MARGIN = 12
-_NAME_CHARACTERS, _DETAIL_CHARACTERS = 25, 34
+_NAME_CHARACTERS, _DETAIL_CHARACTERS = 25, 36
 _SHEET = 4  # A node in a loop is drawn as a stack of sheets, this far apart.
 
 

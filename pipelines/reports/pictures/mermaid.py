@@ -37,4 +37,4 @@ def flowchart(nodes: Sequence[NodeReport]) -> str:
 
 def _text(words: str) -> str:
     """A label is read as HTML and Markdown, so all but harmless characters become Mermaid's numbered entities."""
-    return re.sub(r"[^\w ,./?\[\]+-]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"#{ord(found[0])};", words)
+    return re.sub(r"[^\w ,./?:\[\]+-]|:(?! )|(?<![^\W_])_|_(?![^\W_])", lambda found: f"#{ord(found[0])};", words)
