@@ -2,12 +2,106 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
+from tightrope.runtime.backends.identity import cpu_identity, package_identity
+from tightrope.runtime.backends.registry import DEFAULT_ENGINE, backend_class
 from tightrope.runtime.execution.runtime import Core
-from tightrope.runtime.planning.graph import Graph
+from tightrope.runtime.models import cache
+from tightrope.runtime.models.memo import Memo
+from tightrope.runtime.models.sources import content_digest
+from tightrope.runtime.models.survey import devices_of
+from tightrope.runtime.planning.graph import Graph, Infer, ModelUse, walk
 from tightrope.runtime.planning.place import Wishes
+from tightrope.runtime.precision.variants import OPENVINO, Variant, as_variant, tuned
+from tightrope.schemas.spec import InputSpec
+from tightrope.schemas.units import MiB, format_size
+
+_ENGINES = (DEFAULT_ENGINE, OPENVINO)
+_CHILD_BYTES = 150 * MiB  # The most that quantising or trying an ordinary segment takes.
+_log = logging.getLogger("tightrope")
 
 
-def with_precisions(graph: Graph, wishes: Wishes, calibrate: str | os.PathLike[str] | None, core: Core) -> Graph:
-    return graph
+@dataclass(frozen=True, slots=True)
+class _Choices:
+    variants: dict[str, Variant]
+
+    def are_in_the_cache(self) -> bool:
+        return all(cache.find("int8", each.int8_key) for each in self.variants.values() if each.int8_key)
+
+
+def with_precisions(
+    graph: Graph,
+    wishes: Wishes,
+    calibrate: str | os.PathLike[str] | None,
+    core: Core,
+    inputs: Mapping[str, InputSpec],
+    content: Callable[[], object],
+) -> Graph:
+    """`content` gives what the pipeline and its files say, by which the choice is remembered."""
+    used = dict.fromkeys(step.model for step in walk(graph.steps) if isinstance(step, Infer))
+    graph = _with(graph, {model: tuned(graph, wishes, model, graph.models[model]) for model in used})
+    wanted = {model: precision for model in used if (precision := _to_settle(graph.models[model], wishes))}
+    calibration = None
+    if calibrate is not None:
+        from tightrope.calibration import calibration_in
+
+        calibration = calibration_in(calibrate, inputs)
+        if not wanted:
+            _log.warning("the calibration folder is not used, since no model on the CPU is in int8, bf16 or fastest")
+    if not wanted:
+        return graph
+
+    graph = _with(graph, {model: _as_original(graph.models[model]) for model in wanted})
+    machine = (cpu_identity(), [package_identity(each) for each in _ENGINES if find_spec(each)])
+    models = {model: content_digest(graph.models[model].source) for model in used}
+    asked = (
+        wanted,
+        wishes.threads,
+        wishes.devices,
+        core.stated,
+        calibration and calibration.digest(),
+    )
+    memo = Memo("precisions", cache.key_of(content(), models, machine, asked), ", ".join(wanted), _Choices)
+    if not ((choices := memo.read()) and choices.are_in_the_cache()):
+        from tightrope.runtime.precision.choosing import choose
+
+        if (short := _CHILD_BYTES - core.room_to_prepare()) > 0:
+            _log.warning(
+                "settling the precision may pass the budget by about %s, this once; "
+                "`tightrope prepare` can do it beforehand",
+                format_size(short),
+            )
+        items = calibration.items() if calibration else {}
+        choices = memo.keep(_Choices(choose(graph, wanted, wishes, core.backend, items, core.room_to_prepare)))
+    for model, variant in choices.variants.items():
+        _log.info("%s: %s", model, variant.notes[0 if wanted[model] == "fastest" else -1])
+    return _with(graph, {model: as_variant(graph, wishes, model, each) for model, each in choices.variants.items()})
+
+
+def _with(graph: Graph, models: Mapping[str, ModelUse]) -> Graph:
+    return replace(graph, models={**graph.models, **models})
+
+
+def _as_original(use: ModelUse) -> ModelUse:
+    return replace(use, spec=use.spec.model_copy(update={"precision": "original", "device": "cpu"}))
+
+
+def _to_settle(use: ModelUse, wishes: Wishes) -> str | None:
+    """Other devices and engines, and the other precisions, are their backend's business."""
+    precision, device = use.spec.precision or wishes.precision, use.spec.device or wishes.device or "auto"
+    if (
+        precision not in ("int8", "bf16", "fastest")
+        or use.source.engine not in _ENGINES
+        or device not in ("auto", "cpu")
+    ):
+        return None
+    if precision == "fastest" and device == "auto":
+        present = devices_of(backend_class(use.source.engine), remember=True)
+        if any(each.name != "cpu" and not each.is_software for each in present):
+            return None
+    return precision

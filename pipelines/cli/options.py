@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
@@ -29,6 +29,7 @@ class Setup:
     precision: Any
     threads: int | None
     overrides: Mapping[str, Any]
+    calibrate: str | None
 
     def load(self, source: str) -> Document:
         from tightrope.loading import load
@@ -47,7 +48,12 @@ class Setup:
         with (
             Runtime(memory=memory, whole_process=True, set_aside=_BUFFER_BYTES + set_aside) as runtime,
             Pipeline(
-                document, runtime=runtime, device=self.device, precision=self.precision, threads=self.threads
+                document,
+                runtime=runtime,
+                device=self.device,
+                precision=self.precision,
+                calibrate=self.calibrate,
+                threads=self.threads,
             ) as pipeline,
         ):
             yield pipeline
@@ -116,7 +122,8 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
         help="The most that the whole process may hold, such as 192MiB. Repeat it for a device: cuda:0=1GiB.",
     )
     @click.option("--device", metavar="NAME", help="Where models run, such as auto, cpu or cuda:0.")
-    @click.option("--precision", metavar="NAME", callback=_precision, help="Such as original, fp16 or fastest.")
+    @click.option("--precision", metavar="NAME", callback=_precision, help="Such as original, int8 or fastest.")
+    @click.option("--calibrate", metavar="FOLDER", help="Typical inputs, to calibrate and check int8 and fastest.")
     @click.option("--threads", metavar="N", type=click.IntRange(min=1), help="Compute threads.")
     @click.option(
         "--set",
@@ -129,7 +136,7 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     @verbose_option
     @functools.wraps(command)
     def with_setup(**given: Any) -> None:
-        setup = Setup(*(given.pop(name) for name in ("memory", "device", "precision", "threads", "overrides")))
+        setup = Setup(*(given.pop(field.name) for field in fields(Setup)))
         command(setup=setup, **given)
 
     return with_setup

@@ -25,12 +25,16 @@ class Row:
         return self.task.is_live and (not guards or all(map(self.values.get, guards)))
 
     def get(self, read: Read) -> Any:
-        value = self.values.get(read.slot)
-        for part in read.path:
-            if value is None:
-                break
-            value = _part_of(value, part)
-        return value
+        return value_at(self.values, read)
+
+
+def value_at(values: Mapping[int, Any], read: Read) -> Any:
+    value = values.get(read.slot)
+    for part in read.path:
+        if value is None:
+            break
+        value = _part_of(value, part)
+    return value
 
 
 def _part_of(value: Any, part: str | int) -> Any:

@@ -46,7 +46,9 @@ class Memo(Generic[T]):
         return call_in_child(doing, self._compute_and_keep, function, arguments)
 
     def _compute_and_keep(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        answer = function(*arguments)
+        return self.keep(function(*arguments))
+
+    def keep(self, answer: T) -> T:
         try:
             with cache.building(self.kind, self.key, self.label, replace=True) as folder:
                 assert folder

@@ -1,0 +1,52 @@
+"""What a compiled segment really takes, with all its streams at work."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+
+from tightrope.runtime.backends.openvino.model import CompiledModel
+from tightrope.runtime.memory.host import give_back, resident_bytes
+from tightrope.runtime.models.probing import Unattended, peak_growth
+from tightrope.schemas.errors import EngineError
+from tightrope.schemas.units import KiB, MiB
+from tightrope.schemas.values import Array
+
+_MODEL_BYTES = 256 * KiB
+_ROUNDS = 2  # A stream takes its buffers on its first run, and which stream gets a run is up to chance.
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    loaded_bytes: int  # With every stream's buffers, which stay between runs.
+    open_bytes: int
+    run_bytes: int  # What the first runs added to the weights.
+    seconds: float
+    outputs: list[Array] | None
+    failure: str  # Why there are no outputs.
+
+
+def footprint(model: CompiledModel, feed: Sequence[Array] | None, streams: int) -> Footprint:
+    outputs, seconds, failure = None, 0.0, ""
+    give_back(64 * MiB)
+    with closing(model):
+        with peak_growth() as growth:
+            before = resident_bytes()
+            model.load()
+            opened = resident_bytes()
+            if feed is not None:
+                try:
+                    with ThreadPoolExecutor(streams) as lanes:
+                        list(lanes.map(lambda _: len(model.run(feed, Unattended())), range(_ROUNDS * streams)))
+                    started = time.perf_counter()
+                    outputs = model.run(feed, Unattended())
+                    seconds = time.perf_counter() - started
+                except EngineError as error:
+                    failure = str(error)
+        loaded = resident_bytes()
+    own = max(0, loaded - resident_bytes())
+    opening = max(0, before + growth() - loaded)
+    return Footprint(own + own // 16 + _MODEL_BYTES, opening, max(0, loaded - opened), seconds, outputs, failure)

@@ -1,0 +1,142 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from support import graphs
+from support.graphs import node
+from support.memory import MiB, watch
+from tightrope import EngineError, Pipeline, PipelineError
+
+pytestmark = pytest.mark.usefixtures("openvino")
+COMMAND = [sys.executable, "-c", "from tightrope.cli import main; main()"]
+MODEL = graphs.layers(2, 256, rows=4)
+X = np.random.default_rng(1).random((4, 256), np.float32)
+
+
+def has_bf16():
+    from tightrope.runtime.backends.openvino.engine import has_bf16
+
+    return has_bf16()
+
+
+def test_the_original_precision_is_kept_with_runs_overlapping():
+    with Pipeline(graphs.one_model(MODEL, engine="openvino"), threads=2) as pipeline, ThreadPoolExecutor(4) as callers:
+        for factor, result in enumerate(callers.map(lambda factor: pipeline.run(X * factor), range(16))):
+            np.testing.assert_allclose(result["y"], graphs.plain(MODEL, {"x": X * factor})["y"], atol=1e-4)
+
+
+def test_its_own_format_beside_onnxruntime(openvino, tmp_path):
+    openvino.save_model(openvino.Core().read_model(MODEL.SerializeToString()), tmp_path / "m.xml", False)
+    spec = {
+        "inputs": {"x": "tensor"},
+        "models": {"own": tmp_path / "m.xml", "other": {"data": graphs.scale(3.0, (4, 256))}},
+        "nodes": {"first": {"op": "infer", "model": "own"}, "y": {"op": "infer", "model": "other"}},
+    }
+    with Pipeline(spec) as pipeline:
+        np.testing.assert_allclose(pipeline.run(X)["y"], 3 * graphs.plain(MODEL, {"x": X})["y"], atol=1e-4)
+        assert [each.engine for each in pipeline.plan().models.values()] == ["openvino", "onnxruntime"]
+    with pytest.raises(PipelineError, match="only ONNX models can be quantised"):
+        Pipeline(graphs.one_model(tmp_path / "m.xml"), precision="int8")
+    (tmp_path / "m.bin").write_bytes(b"short")
+    with pytest.raises(PipelineError, match=r"m\.bin is cut off"):
+        Pipeline(spec)
+    (tmp_path / "m.xml").write_text("<net")
+    with pytest.raises(PipelineError, match="is not an OpenVINO model"):
+        Pipeline(spec)
+
+
+def test_bf16_or_a_clear_refusal():
+    if not has_bf16():
+        with pytest.raises(EngineError, match="no bf16 instructions"):
+            Pipeline(graphs.one_model(MODEL), precision="bf16")
+        return
+    with Pipeline(graphs.one_model(MODEL), precision="bf16") as pipeline:
+        assert 1e-4 < np.abs(pipeline.run(X)["y"] - graphs.plain(MODEL, {"x": X})["y"]).max() < 0.05
+        report = pipeline.plan().models["m"]
+    assert (report.engine, report.precision) == ("openvino", "bf16")
+
+
+def test_fastest_reports_every_candidate_and_remembers():
+    with Pipeline(graphs.one_model(MODEL), precision="fastest") as pipeline:
+        np.testing.assert_allclose(pipeline.run(X)["y"], graphs.plain(MODEL, {"x": X})["y"], atol=0.1)
+        notes = pipeline.plan().models["m"].notes
+    for candidate in ("int8 on onnxruntime", "bf16 on openvino", "original on openvino"):
+        assert any(note.startswith(candidate) for note in notes)
+    with Pipeline(graphs.one_model(MODEL), precision="fastest") as again:
+        assert again.plan().models["m"].notes == notes
+
+
+def run_script(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_no_telemetry_is_imported_and_nothing_is_written(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    script = """
+import sys, numpy as np, tightrope
+sys.addaudithook(lambda event, _: event.startswith(("socket.", "urllib.")) and print(event))
+spec = {"inputs": {"x": "tensor"}, "models": {"m": {"path": sys.argv[1], "engine": "openvino"}},
+        "nodes": {"y": {"op": "infer", "model": "m"}}}
+tightrope.Pipeline(spec).run(np.ones((1, 4), np.float32))
+print([name for name in sys.modules if "telemetry" in name or "openvino.tools" in name])
+"""
+    path = graphs.saved(graphs.scale(), tmp_path / "m.onnx")
+    assert run_script(script, path, HOME=str(home), TIGHTROPE_CACHE=str(tmp_path / "cache"), CI="") == "[]\n"
+    assert not any(home.iterdir())
+
+
+def test_a_missing_package_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    with pytest.raises(EngineError, match=r"tightrope\[openvino\]"):
+        Pipeline(graphs.one_model(MODEL), precision="bf16")
+    with Pipeline(graphs.one_model(MODEL), precision="fastest") as pipeline:
+        assert "tightrope[openvino]" in "".join(pipeline.plan().models["m"].notes)
+
+
+def test_a_model_larger_than_the_budget_is_cut_and_swapped(tmp_path):
+    model = graphs.saved(graphs.layers(16, 1536), tmp_path / "m.onnx")  # 144 MiB
+    (tmp_path / "p.yaml").write_text(json.dumps(graphs.one_model("m.onnx", engine="openvino")))
+    (folder := tmp_path / "items").mkdir()
+    for index in range(12):
+        np.save(folder / f"{index}.npy", x := np.full((1, 1536), 0.1, np.float32))
+    common = [tmp_path / "p.yaml", "--memory", "200MiB", "--threads", "2", "--json"]
+    smallest = json.loads(watch([*COMMAND, "plan", *common]).stdout)["smallest_bytes"]["host"]
+    done = watch([*COMMAND, "run", *common, folder, "--memory", smallest])
+    assert done.status == 0, done.stderr
+    assert done.peak <= smallest < 200 * MiB
+    got = json.loads(done.stdout.splitlines()[-1])["outputs"]["y"]
+    np.testing.assert_allclose(got, graphs.plain(model, {"x": x})["y"], atol=1e-4)
+
+
+def test_memory_falls_after_a_large_input_and_after_unloading(tmp_path):
+    random = np.random.default_rng(0)
+    weights = {"a": random.random((64, 3, 3, 3), np.float32), "b": random.random((64, 64, 1, 1), np.float32)}
+    weights["w"] = random.random((64, 1 << 17), np.float32)  # 32 MiB
+    nodes = [
+        node("Conv", ["x", "a"], ["h"], pads=[1] * 4),
+        node("Conv", ["h", "b"], ["i"]),
+        node("ReduceMean", ["i"], ["m"], axes=[2, 3], keepdims=0),
+        node("MatMul", ["m", "w"], ["y"]),
+    ]
+    path = graphs.saved(graphs.model(nodes, {"x": [1, 3, "h", "w"]}, {"y": [1, 1 << 17]}, weights), tmp_path / "m.onnx")
+    script = """
+import sys, numpy as np, psutil, tightrope
+spec = {"inputs": {"x": "tensor"}, "models": {"m": {"path": sys.argv[1], "engine": "openvino", "variant": "whole"}},
+        "nodes": {"y": {"op": "infer", "model": "m"}}}
+runtime = tightrope.Runtime()
+pipeline = tightrope.Pipeline(spec, runtime=runtime, threads=1)
+for side in (64, 512, 64, 0, 64, 0, 64, 0):
+    pipeline.run(np.ones((1, 3, side, side), np.float32)) if side else runtime.trim()
+    print(psutil.Process().memory_info().rss >> 20)
+"""
+    first, _, after_large, *cycles = map(int, run_script(script, path).split())
+    assert after_large < first + 16
+    assert max(cycles[::2]) < first - 24
