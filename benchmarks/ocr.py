@@ -24,7 +24,7 @@ MODELS = {
     "cls": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",
     "rec": "PP-OCRv6_rec_small.onnx",
 }
-SHORT_SIDE, MAX_PIXELS, MAX_SCALE = 736, 400_000, 2  # The built-in's limits on the detector's input.
+SHORT_SIDE, MAX_PIXELS, MAX_SCALE = 736, 330_000, 2  # The built-in's limits on the detector's input.
 
 
 def model_settings():
