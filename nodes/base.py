@@ -42,6 +42,7 @@ class Context:
     find: Callable[[str], Path]  # A file named in the pipeline: relative to it, or hf://name/file.
     models: Mapping[str, Signature]
     upstream: Signature | None  # The nearest model that this node's input comes from.
+    given: tuple[Type, ...] = ()  # What is wired to this node.
 
 
 class Mismatch(ValueError):

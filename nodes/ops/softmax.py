@@ -7,7 +7,7 @@ from tightrope.nodes.tensors import (
     as_float_result,
     axis_or_last_long,
     check_axis,
-    expect_tensor,
+    expect_scores,
     float_name,
     softmax,
     working_bytes,
@@ -23,7 +23,7 @@ class Softmax(Op):
     """The axis that sums to 1. By default the last that is longer than 1, which suits [1, N] and [1, N, 1, 1]."""
 
     def contract(self, logits: Type) -> Contract:
-        tensor = expect_tensor(logits)
+        tensor = expect_scores(logits)
         check_axis(tensor, -1 if self.axis is None else self.axis)
         return Contract(TensorType(float_name(tensor.dtype), tensor.shape), NUMPY_BYTES + 3 * working_bytes(tensor))
 

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from tightrope.nodes.base import Contract, Lowered, Mismatch, Op
 from tightrope.nodes.labels import Labelled, label_of
 from tightrope.nodes.lowering import cast, constant, is_lowerable, lines
-from tightrope.nodes.tensors import NUMPY_BYTES, best_first, expect_tensor, softmax
+from tightrope.nodes.tensors import NUMPY_BYTES, best_first, expect_scores, softmax
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import ListType, NumberType, RecordType, TensorType, TextType, Type
 from tightrope.schemas.values import Array, Record
@@ -27,7 +27,7 @@ class TopK(Labelled):
     """Turn logits into probabilities first."""
 
     def contract(self, scores: Type) -> Contract:
-        classes = _count_classes(expect_tensor(scores))
+        classes = _count_classes(expect_scores(scores))
         if classes is None:
             return Contract(ListType(_CHOICE, self.k), NUMPY_BYTES)
         self.names_of(classes)

@@ -62,6 +62,10 @@ class Model(ABC):
     def run(self, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
         """Tensors in the segment's order. The outputs belong to the caller and outlive this model."""
 
+    def run_segment(self, segment: Segment, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
+        """What the executor calls. Override it where segments share a key, as the models of one packed file do."""
+        return self.run(inputs, caller)
+
     @abstractmethod
     def unload(self) -> None: ...
 

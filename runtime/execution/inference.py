@@ -274,7 +274,7 @@ class Inference:
                 must_pay = 0
                 try:
                     if not weights.model.must_open:
-                        return weights.model.run(inputs, run)
+                        return weights.model.run_segment(segment, inputs, run)
                 except WorkExceeded:
                     if share == workspace.size:  # Otherwise another run may only have been in the way.
                         work = learned[bucket] = share + max(share // 4, 256 * KiB)

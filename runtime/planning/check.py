@@ -224,7 +224,7 @@ class _Checker:
         signatures = {own: builder.models[key].source.signature for own, key in scope.models.items() if key}
         upstream = descended(values[0], values).model if values else None
         try:
-            op = op.bind(Context(self._finder(scope.document), signatures, upstream))
+            op = op.bind(Context(self._finder(scope.document), signatures, upstream, tuple(v.type for v in values)))
         except ValueError:
             if len(signatures) < len(scope.models) and (upstream is None or "like" in repr(node.parameters)):
                 return builder.slot()  # It may only be missing the model that is at fault.

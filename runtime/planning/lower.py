@@ -28,6 +28,10 @@ def lower(graph: Graph, placements: Mapping[str, Placement], file_for: FileFor) 
     return replace(graph, steps=steps, types=lowering.types, models=lowering.models, placements=lowering.placements)
 
 
+def as_text(lowered: Lowered) -> str:
+    return f"{_HEADER} op ({_declared(lowered.inputs)}) => ({_declared(lowered.outputs)}) {{\n{lowered.nodes}\n}}"
+
+
 def _declared(tensors: Mapping[str, TensorType]) -> str:
     def one(name: str, kind: TensorType) -> str:
         axes = ",".join("?" if size is None else str(size) for size in kind.shape or ())
@@ -88,8 +92,8 @@ class _Lowering:
             steps.append(Call(name=f"{call.name} (pixels)", guards=guards, op=lowered.before, args=reads, output=slot))
             reads = (Read(slot),)
         model = f"{call.name} (on {device.settings.device})"
-        text = f"{_HEADER} op ({_declared(lowered.inputs)}) => ({_declared(lowered.outputs)}) {{\n{lowered.nodes}\n}}"
-        source = Source(self._file_for(model, text), device.settings.engine, Signature(lowered.inputs, lowered.outputs))
+        file = self._file_for(model, as_text(lowered))
+        source = Source(file, device.settings.engine, Signature(lowered.inputs, lowered.outputs))
         ports = {name: Port(kind) for name, kind in lowered.inputs.items()}
         self.models[model] = ModelUse(ModelSpec(), source, ports, is_lowered=True)
         settings = Settings(device.settings.engine, device.settings.device)
