@@ -9,12 +9,9 @@ import shutil
 from collections.abc import Iterator
 from importlib import metadata
 
-from tightrope.runtime.backends.base import Device
-from tightrope.runtime.backends.registry import backend_class, installed_engines
+from tightrope.reports.devices import device_lines
 from tightrope.runtime.memory.host import LINUX, usable_bytes, usable_cores
 from tightrope.runtime.models import cache
-from tightrope.runtime.models.child import call_in_child
-from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.units import format_size
 
 # The wheels of each family unpack into one folder, so the last one installed overwrites parts of the others.
@@ -32,36 +29,13 @@ def examine() -> Iterator[str]:
     versions = _versions()
     system = f"{platform.system()} {platform.machine()}"
     yield f"tightrope {versions.get('tightrope', '(not installed)')}, Python {platform.python_version()}, {system}"
-    sections = {"engines": _engines(), "packages": _packages(versions), "limits": _limits(), "cache": _cache()}
+    sections = {"engines": device_lines(), "packages": _packages(versions), "limits": _limits(), "cache": _cache()}
     for heading, lines in sections.items():
         yield from ("", heading)
         try:
             yield from (f"  {line}" for line in lines)
         except OSError as error:
             yield f"  problem: {error}"
-
-
-def _devices_of(engine: str) -> list[Device]:
-    return backend_class(engine).devices()
-
-
-def _engines() -> Iterator[str]:
-    for engine in sorted(installed_engines()):
-        try:
-            # In a child, since a broken driver can take its process down.
-            devices = call_in_child("asking for its devices", _devices_of, engine)
-        except TightropeError as error:
-            yield f"{engine}: not available: {' '.join(str(error).split())}"
-            continue
-        yield f"{engine}:{'' if devices else ' no devices'}"
-        for device in devices:
-            facts = (
-                device.description,
-                device.memory_bytes and format_size(device.memory_bytes),
-                device.shares_ram and "shares the host's memory",
-                device.is_software and "computes on the CPU, so `auto` never picks it",
-            )
-            yield f"  {device.name:9} {'; '.join(fact for fact in facts if fact)}".rstrip()
 
 
 def _versions() -> dict[str, str]:

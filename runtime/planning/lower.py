@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from tightrope.nodes.base import Lowered
+from tightrope.nodes.base import Lowered, Op
 from tightrope.runtime.planning.graph import Call, Graph, Infer, Loop, ModelUse, Placement, Read, Step, walk
 from tightrope.runtime.planning.ports import Port
 from tightrope.runtime.planning.scope import type_at
@@ -69,7 +69,7 @@ class _Lowering:
 
     def _call(self, call: Call) -> list[Step]:
         reads = call.reads
-        if not reads or len(call.named) > (not call.args):
+        if not reads or len(call.named) > (not call.args) or _changes_run(call.op):
             return [call]
         given = [type_at(self.types[read.slot], read.path) for read in reads]
         source = _sole([None if read.path else self._made_on.get(read.slot) for read in reads])
@@ -105,6 +105,11 @@ class _Lowering:
             args = tuple(map(Read, outputs.values()))
             steps.append(replace(call, name=f"{call.name} (labels)", op=lowered.after, args=args, named={}))
         return steps
+
+
+def _changes_run(op: Op) -> bool:
+    """A subclass with its own `run` computes something else than the `lower` that it inherits."""
+    return "lower" not in next(vars(each) for each in type(op).__mro__ if vars(each).keys() & {"run", "lower"})
 
 
 def _sole(devices: Sequence[Placement | None]) -> Placement | None:

@@ -12,7 +12,7 @@ from typing import Protocol
 from tightrope.runtime.backends.base import Backend, Device
 from tightrope.runtime.planning.graph import BackendKey, Call, Graph, Infer, ModelUse, Placement, walk
 from tightrope.runtime.planning.scope import type_at
-from tightrope.schemas.errors import EngineError, PipelineError
+from tightrope.schemas.errors import EngineError, PipelineError, did_you_mean
 from tightrope.schemas.facts import HOST, ModelFacts, Probe, Settings
 from tightrope.schemas.spec import DeviceSpec
 from tightrope.schemas.types import TensorType
@@ -59,6 +59,10 @@ def place(
             made_by |= dict.fromkeys(step.writes, step.model)
         elif isinstance(step, Call) and producer and isinstance(graph.types[step.output], TensorType):
             made_by[step.output] = producer
+    used = {"cpu", *(each.settings.device for each in placer.placements.values())}
+    for name in sorted(wishes.devices.keys() - used):  # Settings for another machine's device are fine; a slip is not.
+        if ":" not in name and "did you mean" in (hint := did_you_mean(name.lower(), used)):
+            raise PipelineError(f"devices: no model runs on {name!r}{hint}")
     return placer.placements
 
 

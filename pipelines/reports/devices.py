@@ -1,0 +1,28 @@
+"""Every engine's devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tightrope.runtime.backends.registry import backend_class, installed_engines
+from tightrope.runtime.models.survey import devices_of
+from tightrope.schemas.errors import TightropeError
+from tightrope.schemas.units import format_size
+
+
+def device_lines() -> Iterator[str]:
+    for engine in sorted(installed_engines()):
+        try:
+            devices = devices_of(backend_class(engine))  # In a child, since a broken driver can end its process.
+        except TightropeError as error:
+            yield f"{engine}: not available: {' '.join(str(error).split())}"
+            continue
+        yield f"{engine}:{'' if devices else ' no devices'}"
+        for device in devices:
+            facts = (
+                device.description,
+                device.memory_bytes and format_size(device.memory_bytes),
+                device.shares_ram and "shares the host's memory",
+                device.is_software and "computes on the CPU, so `auto` never picks it",
+            )
+            yield f"  {device.name:9} {'; '.join(fact for fact in facts if fact)}".rstrip()
