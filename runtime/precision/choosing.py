@@ -75,7 +75,8 @@ class _Chooser:
         if not self.samples.calibration:
             return "a made-up input" + ("" if self.has_items else " (--calibrate FOLDER gives real ones)")
         is_unseen = self.samples.check != self.samples.calibration
-        return f"{len(self.samples.check)} {'samples that calibration did not see' if is_unseen else 'calibration samples'}"
+        which = "samples that calibration did not see" if is_unseen else "calibration samples"
+        return f"{len(self.samples.check)} {which}"
 
     def _variant(self, precision: str, engine: str) -> Variant:
         use = self.use

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tightrope.runtime.backends.base import Backend, Device
+from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.registry import backend_class
 from tightrope.runtime.execution.blueprint import SEGMENT_BYTES
@@ -19,7 +19,6 @@ from tightrope.runtime.models.memo import Memo
 from tightrope.runtime.models.prepare import cached_facts, prepare
 from tightrope.runtime.models.probing import example_inputs
 from tightrope.runtime.models.sources import content_digest
-from tightrope.runtime.models.survey import devices_of
 from tightrope.runtime.planning.graph import BackendKey, Call, Graph, Infer, ModelUse, walk
 from tightrope.runtime.planning.place import Wishes, place
 from tightrope.runtime.planning.price import price
@@ -29,7 +28,7 @@ from tightrope.runtime.precision.running import run_samples
 from tightrope.runtime.precision.spool import Samples
 from tightrope.runtime.precision.variants import Variant, as_variant
 from tightrope.schemas.errors import EngineError, PipelineError
-from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Probe, Settings
+from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Probe
 
 _QUANTISER_VERSION = 1
 _log = logging.getLogger("tightrope")
@@ -68,31 +67,13 @@ def _quantise(file: ModelFile, key: str, samples: Sequence[Path], scratch: Path)
     quantise(file, key, samples, SEGMENT_BYTES, scratch)
 
 
-class _CpuFirst:
-    """For placing: a model that names no device runs on the CPU, so nothing has to be measured."""
-
-    def __init__(self, backend_for: Callable[[BackendKey], Backend]) -> None:
-        self.stated: Mapping[str, int] = {}
-        self._backend_for = backend_for
-
-    def backend(self, key: BackendKey) -> Backend:
-        return self._backend_for(key)
-
-    def devices(self, engine: str) -> Sequence[Device]:
-        present = devices_of(backend_class(engine), remember=True)
-        return [each for each in present if each.name == "cpu"] or present[:1]
-
-    def measure(self, model: str, settings: Settings, probes: Mapping[str, Probe]) -> ModelFacts:
-        raise AssertionError("one device leaves no choice")
-
-
 class Bench:
     """`graph` has the original models, and `scratch` lasts as long as this does."""
 
     def __init__(self, graph: Graph, wishes: Wishes, backend_for: Callable[[BackendKey], Backend], scratch: Path):
         self._graph = graph
         self._wishes = wishes
-        self._machine = _CpuFirst(backend_for)
+        self._backend_for = backend_for
         self._scratch = scratch
         self._originals: dict[str, tuple[Path, float]] = {}
 
@@ -117,13 +98,13 @@ class Bench:
 
     def _job(self, model: str, use: ModelUse) -> Job:
         graph = replace(self._graph, models={**self._graph.models, model: use})
-        settings = place(graph, self._wishes, self._machine)[model].settings
+        settings = place(graph, self._wishes, self._backend_for)[model].settings
         is_cut = use.spec.variant != "whole" and use.source.signature.weight_bytes > SEGMENT_BYTES * 5 // 4
         return Job(use.source.file, settings, self._probes[model], SEGMENT_BYTES if is_cut else None)
 
     def _run(self, model: str, use: ModelUse, paths: Sequence[Path]) -> tuple[Path, float]:
         job, digest = self._job(model, use), content_digest(use.source)
-        backend = self._machine.backend((job.settings.engine, job.settings.device))
+        backend = self._backend_for((job.settings.engine, job.settings.device))
         facts = cached_facts(backend, job, digest) or prepare(backend, job, digest)
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         arguments = (type(backend), job, facts, tuple(use.source.signature.outputs), paths, folder)
