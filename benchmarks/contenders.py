@@ -1,18 +1,19 @@
 """One contender, in a process of its own: JPEG file to top-1. It prints its figures as JSON.
 
-Usage: contenders.py NAME PIPELINE MODELS_JSON PHOTOS_JSON [OPTIONS_JSON]
+It is run by speed.py, with one argument: the job, as JSON.
 """
 
 import json
 import os
+import statistics
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 CORES = len(os.sched_getaffinity(0))
-LATENCY_RUNS = 15
 
 
 def preprocess(path, models):
@@ -34,10 +35,10 @@ def preprocess(path, models):
     return tensors
 
 
-def script(models, runners, workers=1, alone=None):
+def script(models, runners, workers=1):
     import numpy as np
 
-    def one(path, runners=runners):
+    def one(path):
         logits = [run(tensor)[0] for run, tensor in zip(runners, preprocess(path, models), strict=True)]
         return int(sum(np.exp(each - each.max()) / np.exp(each - each.max()).sum() for each in logits).argmax())
 
@@ -53,25 +54,48 @@ def ort_runner(path, threads):
     return lambda tensor: session.run(None, {"pixel_values": tensor})[0]
 
 
-def usual(pipeline, models):
-    return script(models, [ort_runner(path, CORES) for path in models])
+def usual(job):
+    return script(job["models"], [ort_runner(path, CORES) for path in job["models"]])
 
 
-def by_hand(pipeline, models):
-    return script(models, [lambda tensor, path=path: ort_runner(path, CORES)(tensor) for path in models])
+def by_hand(job):
+    return script(job["models"], [lambda tensor, path=path: ort_runner(path, CORES)(tensor) for path in job["models"]])
 
 
-def tuned(pipeline, models):
-    return script(models, [ort_runner(path, 1) for path in models], CORES)
+def tuned(job):
+    return script(job["models"], [ort_runner(path, 1) for path in job["models"]], CORES)
 
 
-def tightrope(pipeline, models, memory=None, **options):
+def openvino(job, precision):
+    sys.modules["openvino.tools.ovc"] = None  # Its converter reports being imported, over the network.
+    import openvino as ov
+
+    streams = CORES if job["mode"] == "throughput" else 1
+    settings = {"INFERENCE_PRECISION_HINT": precision, "NUM_STREAMS": streams, "CACHE_DIR": job["scratch"]}
+    core = ov.Core()
+
+    def runner(path):
+        model, own = core.read_model(path), threading.local()
+        model.reshape([1, 3, 224, 224])
+        compiled = core.compile_model(model, "CPU", settings)
+
+        def run(tensor):
+            if not hasattr(own, "request"):
+                own.request = compiled.create_infer_request()
+            return own.request.infer([tensor], share_inputs=True)[0]
+
+        return run
+
+    return script(job["models"], [runner(path) for path in job["models"]], streams)
+
+
+def tightrope(job, memory=None, **options):
     from tightrope import Pipeline, Runtime
 
-    loaded = Pipeline.load(pipeline, runtime=Runtime(memory, whole_process=True), **options)
+    pipeline = Pipeline.load(job["pipeline"], runtime=Runtime(memory, whole_process=True), **options)
     return (
-        lambda path: loaded.run(path)["best"][0].index,
-        lambda paths: (result["best"][0].index for result in loaded.map(paths)),
+        lambda path: pipeline.run(path)["best"][0].index,
+        lambda paths: (result["best"][0].index for result in pipeline.map(paths)),
     )
 
 
@@ -80,15 +104,22 @@ def peak_mib():
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
 
-def main(name, pipeline, models, photos, options="{}"):
-    photos = json.loads(photos)
-    one, many = globals()[name](pipeline, json.loads(models), **json.loads(options))
-    list(many(photos[: 2 * CORES]))
+def timed(function, *arguments):
     started = time.perf_counter()
-    answers = list(many(photos))
-    seconds = time.perf_counter() - started
-    print(json.dumps({"per_second": len(photos) / seconds, "peak_mib": peak_mib(), "answers": answers}))
+    return function(*arguments), time.perf_counter() - started
+
+
+def main(job):
+    one, many = globals()[job["contender"]](job, **job["options"])
+    photos = job["photos"]
+    if job["mode"] == "throughput":
+        list(many(photos[: 3 * CORES]))
+        answers, seconds = timed(lambda: list(many(photos)))
+        return {"per_second": len(photos) / seconds, "peak_mib": peak_mib(), "answers": answers}
+    one(photos[0])
+    first = time.time() - job["started"]
+    return {"first_seconds": first, "latency_ms": 1000 * statistics.median(timed(one, each)[1] for each in photos)}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps(main(json.loads(sys.argv[1]))))

@@ -63,7 +63,8 @@ def test_a_mismatch_between_models_names_both_sides(folder):
         """,
     )
     assert found == (
-        "p.yaml:5: nodes.b: a (p.yaml:4) gives float32 [1, 3, 8, 8], but input 'x' of model 'second' needs float32 [1, 64]"
+        "p.yaml:5: nodes.b: a (p.yaml:4) gives float32 [1, 3, 8, 8], "
+        "but input 'x' of model 'second' needs float32 [1, 64]"
     )
 
 

@@ -71,7 +71,8 @@ def test_an_include_used_twice_loads_its_model_once(tmp_path):
     )
     (tmp_path / "outer.yaml").write_text(
         "inputs: {x: tensor}\nnodes:\n  a: {op: pipeline, file: inner.yaml}\n"
-        "  b: {op: pipeline, file: inner.yaml, in: a.y, set: {nodes.best.k: 1}}\noutputs: {whole: b, top: a.best.0.index}"
+        "  b: {op: pipeline, file: inner.yaml, in: a.y, set: {nodes.best.k: 1}}\n"
+        "outputs: {whole: b, top: a.best.0.index}"
     )
     with Pipeline.load(tmp_path / "outer.yaml") as pipeline:
         assert pipeline.run(floats(0, 3, 1, 2)).to_dict() == {

@@ -1,4 +1,4 @@
-"""For any graph, skips, fan-outs and interleaving: the peak stays within the plan's, and the budget changes no answer."""
+"""For any graph, skips, fan-outs and interleaving: the plan's peak holds, and the budget changes no answer."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor

@@ -51,10 +51,13 @@ def test_real_models(file, variant):
     for name, wanted in plain(path, feed).items():
         assert result[name].dtype == wanted.dtype
         np.testing.assert_allclose(result[name], wanted, rtol=5e-3 if "fp16" in file else 1e-4, atol=1e-5)
-    if variant == "cut" and "silero" in file:
-        assert report.segments == 1 and "not cut" in report.notes[0]
-    else:
-        assert (report.segments > 1) == (variant == "cut")
+    assert (report.segments > 1) == (variant == "cut")
+
+
+def test_a_model_that_cannot_be_cut_runs_and_the_plan_says_why():
+    with Pipeline(one_model(layers(1, 64), variant="cut")) as pipeline:
+        assert pipeline.run(np.zeros((1, 64), np.float32))["y"].shape == (1, 64)
+        assert "not cut: no place between its layers" in str(pipeline.plan())
 
 
 def weight(*shape):

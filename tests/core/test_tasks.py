@@ -1,8 +1,10 @@
 import asyncio
 import os
+import signal
 import threading
 import time
 from concurrent import futures
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,7 +151,7 @@ def test_arun():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_use_after_fork_is_an_error_and_the_parent_goes_on():
+def test_after_fork_a_pipeline_must_be_loaded_again_and_the_parent_goes_on():
     with Pipeline(one_model(scale())) as pipeline:
         pipeline.run([[1] * 4])
         if (child := os.fork()) == 0:
@@ -157,7 +159,9 @@ def test_use_after_fork_is_an_error_and_the_parent_goes_on():
                 pipeline.run([[1] * 4])
             except EngineError as error:
                 pipeline.close()
-                os._exit(0 if "fork" in str(error) else 1)
+                signal.alarm(PATIENCE)
+                again = Pipeline(one_model(scale())).run([[1] * 4])
+                os._exit(0 if "fork" in str(error) and again["y"].sum() == 8 else 1)
             finally:
                 os._exit(2)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
@@ -166,14 +170,11 @@ def test_use_after_fork_is_an_error_and_the_parent_goes_on():
 
 def test_an_idle_pipeline_never_wakes():
     def wakings():
-        threads = set(os.listdir("/proc/self/task")) - before
-        status = {each: open(f"/proc/self/task/{each}/status").read() for each in threads}  # noqa: PTH123, SIM115
-        return {
-            each: [line for line in text.splitlines() if "ctxt" in line or "State" in line]
-            for each, text in status.items()
-        }
+        statuses = {each: (each / "status").read_text().splitlines() for each in set(tasks.iterdir()) - before}
+        return {each: [line for line in lines if "ctxt" in line or "State" in line] for each, lines in statuses.items()}
 
-    before = set(os.listdir("/proc/self/task"))
+    tasks = Path("/proc/self/task")
+    before = set(tasks.iterdir())
     with Pipeline(one_model(scale()), threads=2) as pipeline:
         pipeline.submit([[1] * 4]).result()
         list(pipeline.map([[[1] * 4]] * 8))
