@@ -54,6 +54,10 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self in self._turned_away:
             return
+        if self.cycle and len(self.conn.trailing_data[0]) > CHUNK_BYTES:
+            self.cycle.keep_alive = False  # Pipelined requests are piling up. A client sends again those unanswered.
+            self.flow.pause_reading()
+            return
         self.data_received(bytes(self._buffer[:nbytes]))
         if self.cycle and not self.cycle.response_complete and len(self.cycle.body) > CHUNK_BYTES:
             self.flow.pause_reading()  # Until the application asks for more.

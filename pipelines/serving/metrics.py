@@ -35,9 +35,7 @@ class Metrics:
         yield GaugeMetricFamily("tightrope_streams", "Open sequences.", len(self._streams))
         if self._budget:
             yield GaugeMetricFamily("tightrope_budget_bytes", "The budget on the host.", self._budget)
-        loads = CounterMetricFamily(
-            "tightrope_model_loads", "Loads of weights.", labels=["pipeline", "model"]
-        )
+        loads = CounterMetricFamily("tightrope_model_loads", "Loads of weights.", labels=["pipeline", "model"])
         steps = CounterMetricFamily("tightrope_step_seconds", "Time in each step.", labels=["pipeline", "step"])
         for name, served in self._served.items():
             stats = served.pipeline.stats()

@@ -11,6 +11,7 @@ class Refusal(Exception):
     def __init__(self, message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> None:
         super().__init__(message)
         self.status = status
+        self.may_have_run = False  # If so, the client cannot know what state its sequence is in.
 
 
 def overloaded(cause: str) -> Refusal:

@@ -59,7 +59,7 @@ def _parsed(body: bytearray, length: int, lease: Lease) -> object:
         raise Refusal(f"the request is not JSON (binary tensors need {JSON_LENGTH}): {error}") from None
 
 
-def reply_to(served: Served, request: InferenceRequest, result: Record, lease: Lease) -> Reply:
+def reply_to(served: Served, request: InferenceRequest, lease: Lease, result: Record) -> Reply:
     stated = {each.name: each.parameters.binary_data for each in request.outputs or () if each.parameters}
     by_default = bool(request.parameters and request.parameters.binary_data_output)
     outputs: list[Iterable[str]] = []

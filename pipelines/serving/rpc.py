@@ -118,8 +118,8 @@ class _Methods:
         service = self._service
         with service.counted("grpc") as visit, await self._admit(context) as lease:
             served, request, item = self._unpacked(await self._read(context, "ModelInferRequest", lease), visit, lease)
-            result = await service.infer(served, item, request.parameters or Scheduling(), lease)
-            await context.write(_answer(served, request, result, lease))
+            encode = partial(_answer, served, request, lease)
+            await context.write(await service.infer(served, item, request.parameters or Scheduling(), lease, encode))
 
     def _authorize(self, context: _Context) -> None:
         self._service.authorize(dict(context.invocation_metadata() or ()).get("authorization", ""))
@@ -167,7 +167,7 @@ def _plain(owner: Any) -> Mapping[str, object]:
     return {name: value for name, each in owner.parameters.items() for _, value in each.ListFields()}
 
 
-def _answer(served: Served, request: InferenceRequest, result: Record, lease: Lease) -> bytes:
+def _answer(served: Served, request: InferenceRequest, lease: Lease, result: Record) -> bytes:
     answer = message("ModelInferResponse", model_name=served.name, model_version=VERSION, id=request.id)
     for name in served.outputs_for(request):
         output = Output(name, result[name])

@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from http import HTTPStatus
 
 from tightrope.serving.allowance import Allowance, Lease
 from tightrope.serving.limits import Limits
@@ -58,8 +57,7 @@ class Sequences:
             yield sequence.stream
             goes_on = not wishes.sequence_end
         except Refusal as refusal:
-            # After a timeout, as after a disconnection, nobody can tell whether the item changed the state.
-            goes_on = refusal.status != HTTPStatus.GATEWAY_TIMEOUT and not wishes.sequence_end
+            goes_on = not (refusal.may_have_run or wishes.sequence_end)
             raise
         finally:
             sequence.users -= 1

@@ -7,12 +7,12 @@ import concurrent.futures
 import hmac
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 from tightrope.schemas.errors import BudgetError, Busy, InputError, TightropeError, did_you_mean
 from tightrope.schemas.values import Record, size_of
@@ -24,6 +24,7 @@ from tightrope.serving.refusal import TOO_LARGE, Refusal, overloaded
 from tightrope.serving.sequences import Sequences
 from tightrope.serving.served import VERSION, Served
 
+_T = TypeVar("_T")
 _LEVELS = 10
 _CLIENT_LEFT = 499  # As proxies log it.
 _log = logging.getLogger("tightrope")
@@ -98,7 +99,9 @@ class Service:
         finally:
             self.metrics.count(visit.name, protocol, status, time.perf_counter() - started)
 
-    async def infer(self, served: Served, item: dict[str, Any], wishes: Scheduling, lease: Lease) -> Record:
+    async def infer(
+        self, served: Served, item: dict[str, Any], wishes: Scheduling, lease: Lease, encode: Callable[[Record], _T]
+    ) -> _T:
         """It empties `item`, which must be all that is left of the body. The lease then covers the result."""
         lease.resize(size_of(item) + self.answer_bytes(served))
         with self._sequences.using(served, wishes) as runner:
@@ -107,11 +110,15 @@ class Service:
             except TightropeError as error:
                 raise self._refusal_for(error) from None
             item.clear()
-            await _finished(future, wishes.timeout, lease)
-            if failure := future.exception():
-                raise self._refusal_for(failure)
-        lease.resize(size_of(future.result()))
-        return future.result()
+            try:
+                await _finished(future, wishes.timeout, lease)
+                if (failure := future.exception()) is None:
+                    lease.resize(size_of(future.result()))
+                    return encode(future.result())
+            except Refusal as refusal:
+                refusal.may_have_run = True
+                raise
+            raise self._refusal_for(failure)
 
     def _refusal_for(self, error: BaseException) -> Refusal:
         if isinstance(error, InputError):

@@ -114,7 +114,7 @@ def _numbers(tensor: RequestInput, dtype: np.dtype[Any], where: str) -> Array:
 
 
 def _flat(tensor: RequestInput, where: str) -> Sequence[Any]:
-    elements = [tensor.data] if isinstance(tensor.data, str | int | float | dict) else tensor.data
+    elements: Any = [tensor.data] if isinstance(tensor.data, str | int | float | dict) else tensor.data
     if len(elements) and isinstance(elements[0], list):
         elements = [elements]
         for size in tensor.shape:

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tightrope.json_text import json_pieces
 from tightrope.schemas.errors import did_you_mean
+from tightrope.schemas.values import Record
 from tightrope.serving.allowance import Lease
 from tightrope.serving.limits import CHUNK_BYTES
 from tightrope.serving.messages import Scheduling, validated
@@ -95,8 +96,8 @@ def _json(content: object, status: int = 200, headers: Mapping[str, str] | None 
 async def _answer_protocol(service: Service, served: Served, http: Request, body: bytearray, lease: Lease) -> Reply:
     request, item = read_request(served, body, _length(http, JSON_LENGTH), lease)
     body.clear()
-    result = await service.infer(served, item, request.parameters or Scheduling(), lease)
-    return reply_to(served, request, result, lease)
+    encode = partial(reply_to, served, request, lease)
+    return await service.infer(served, item, request.parameters or Scheduling(), lease, encode)
 
 
 async def _answer_upload(service: Service, served: Served, http: Request, body: bytearray, lease: Lease) -> Reply:
@@ -107,8 +108,11 @@ async def _answer_upload(service: Service, served: Served, http: Request, body: 
         wishes.sequence_id = 0
     http.state.label, item = read_upload(served, body, http.headers.get("content-type", ""), lease)
     body.clear()
-    result = await service.infer(served, item, wishes, lease)
-    return Reply(chain(json_pieces({"input": http.state.label, "outputs": result}), "\n"))
+
+    def encode(result: Record) -> Reply:
+        return Reply(chain(json_pieces({"input": http.state.label, "outputs": result}), "\n"))
+
+    return await service.infer(served, item, wishes, lease, encode)
 
 
 def _length(request: Request, header: str) -> int | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,7 +40,7 @@ def _token(_: click.Context, __: click.Parameter, text: str | None) -> str | Non
     return token
 
 
-def _number(flag: str, name: str, default: float, meaning: str) -> Any:
+def _number(flag: str, name: str, default: float, meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """A count if the default is an int, and otherwise seconds."""
     is_count = isinstance(default, int)
     kind = click.IntRange(min=1) if is_count else click.FloatRange(0, 1_000_000, min_open=True)
