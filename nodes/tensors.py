@@ -23,6 +23,13 @@ def expect_tensor(given: Type, port: str | None = None) -> TensorType:
     return expect(given, TensorType, port)
 
 
+def expect_scores(given: Type) -> TensorType:
+    tensor = expect_tensor(given)
+    if tensor.quantization:
+        raise Mismatch("needs real scores, not raw quantised ones: put a `dequantize` node before it")
+    return tensor
+
+
 def element_count(tensor: TensorType) -> int:
     """An axis that varies counts as 1."""
     return math.prod(1 if dim is None else dim for dim in tensor.shape or ())

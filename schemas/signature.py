@@ -17,3 +17,4 @@ class Signature:
     weight_bytes: int = 0
     labels: tuple[str, ...] = field(default=(), repr=False)  # From the model's config, where it has them.
     metadata: Mapping[str, str] = field(default_factory=dict, repr=False)
+    entries: tuple[str, ...] = ()  # The models in a packed file. If several and none is chosen, it has no tensors.

@@ -33,11 +33,21 @@ UNKNOWN = Type()
 
 
 @dataclass(frozen=True, slots=True)
+class Quantization:
+    """Integers that stand for `(value - zero_point) * scale`. Each is one number, or one for each place on `axis`."""
+
+    scale: tuple[float, ...]
+    zero_point: tuple[int, ...] = (0,)
+    axis: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class TensorType(Type):
     """A numpy array. `shape` is None where even the rank is unknown."""
 
     dtype: str | None = None
     shape: Shape | None = None
+    quantization: Quantization | None = field(default=None, compare=False, repr=False)  # Where a model declares it.
 
     @property
     def nbytes(self) -> int:

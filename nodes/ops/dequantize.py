@@ -1,11 +1,12 @@
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from tightrope.nodes.base import Contract, Mismatch, Op
+from tightrope.nodes.base import Context, Contract, Mismatch, Op
 from tightrope.nodes.tensors import NUMPY_BYTES, check_axis, expect_tensor
 from tightrope.schemas.types import TensorType, Type
 from tightrope.schemas.values import Array, type_of
@@ -16,8 +17,8 @@ _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 class Dequantize(Op):
     """Turn quantised integers into float32: `(value - zero_point) * scale`."""
 
-    scale: _Scale | Annotated[tuple[_Scale, ...], Field(min_length=1)]
-    """One number, or one for each channel."""
+    scale: _Scale | Annotated[tuple[_Scale, ...], Field(min_length=1)] | None = None
+    """One number, or one for each channel. Without it, all three parameters come from the model."""
     zero_point: int | Annotated[tuple[int, ...], Field(min_length=1)] = 0
     """One number, or one for each channel."""
     axis: int = 1
@@ -25,18 +26,28 @@ class Dequantize(Op):
 
     @model_validator(mode="after")
     def _lists_agree(self) -> Self:
-        scales, zeros = np.size(self.scale), np.size(self.zero_point)
+        scales, zeros = np.size(self.scale or 1), np.size(self.zero_point)
         if scales != zeros and 1 not in (scales, zeros):
             raise ValueError(
                 f"`scale` has {scales} numbers and `zero_point` {zeros}; give one, or one for each channel"
             )
         return self
 
+    def bind(self, context: Context) -> Self:
+        if self.scale is not None:
+            return self
+        declared = expect_tensor(context.given[0]).quantization if context.given else None
+        if declared is None:
+            raise ValueError("needs `scale`, since its input is not an output that a model declares as quantised")
+        for name in sorted(self.model_fields_set & {"zero_point", "axis"}):
+            raise ValueError(f"give `scale` with `{name}`, or leave both to the model")
+        return self.model_copy(update=asdict(declared))
+
     def contract(self, tensor: Type) -> Contract:
         given = expect_tensor(tensor)
         if given.dtype and "int" not in given.dtype:
             raise Mismatch(f"needs quantised integers, not {given}; `cast` changes the type of other tensors")
-        channels = max(np.size(self.scale), np.size(self.zero_point))
+        channels = max(np.size(self.scale or 1), np.size(self.zero_point))
         if channels > 1:
             check_axis(given, self.axis)
             if given.shape and given.shape[self.axis] not in (channels, None):
@@ -50,7 +61,7 @@ class Dequantize(Op):
         self.contract(type_of(tensor))
         result = tensor.astype(np.float32, order="C")
         result -= self._by_channel(self.zero_point, tensor.ndim)
-        result *= self._by_channel(self.scale, tensor.ndim)
+        result *= self._by_channel(self.scale or 1, tensor.ndim)
         return result
 
     def _by_channel(self, numbers: float | tuple[float, ...], rank: int) -> Array:

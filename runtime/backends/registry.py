@@ -12,8 +12,22 @@ DEFAULT_ENGINE = "onnxruntime"
 _BUILT_IN = {
     DEFAULT_ENGINE: "tightrope.runtime.backends.ort.backend:OrtBackend",
     "openvino": "tightrope.runtime.backends.openvino.backend:OpenVinoBackend",
+    "mindspore": "tightrope.runtime.backends.mindspore.backend:MindSporeBackend",
+    "ascend": "tightrope.runtime.backends.ascend.backend:AscendBackend",
+    "horizon": "tightrope.runtime.backends.horizon.backend:HorizonBackend",
 }
-_BY_SUFFIX = {".onnx": DEFAULT_ENGINE, ".xml": "openvino"}
+_IN_WORKER = {
+    DEFAULT_ENGINE: "tightrope.runtime.backends.worker.stock:OrtInWorker",
+    "openvino": "tightrope.runtime.backends.worker.stock:OpenVinoInWorker",
+}
+_BY_SUFFIX = {
+    ".onnx": DEFAULT_ENGINE,
+    ".xml": "openvino",
+    ".mindir": "mindspore",
+    ".ms": "mindspore",
+    ".om": "ascend",
+    ".hbm": "horizon",
+}
 
 
 def installed_engines() -> dict[str, str]:
@@ -23,7 +37,14 @@ def installed_engines() -> dict[str, str]:
 
 
 def backend_class(engine: str) -> type[Backend]:
-    """`engine` is a built-in's name, an entry point's, or module:Class."""
+    """`engine` is a built-in's name, an entry point's, or module:Class; then @INTERPRETER if it runs in a worker."""
+    engine, _, python = engine.partition("@")
+    if python:
+        from tightrope.runtime.backends.worker.backend import DriverBackend
+
+        if not issubclass(plain := backend_class(_IN_WORKER.get(engine, engine)), DriverBackend):
+            raise PipelineError(f"the engine {engine!r} has no driver, so it cannot run under another `python`")
+        return plain.under(python)
     target = engine if ":" in engine else _BUILT_IN.get(engine) or installed_engines().get(engine)
     if target is None:
         raise PipelineError(f"there is no engine {engine!r}{did_you_mean(engine, installed_engines())}")

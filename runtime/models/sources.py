@@ -67,8 +67,20 @@ def _locate(name: str, spec: ModelSpec, folder: Path) -> _Located:
     return _on_disk(spec.path, Path(fetched.path), spec, fetched.labels)
 
 
-def _inspect(file: ModelFile, engine: str) -> Inspection:
+def _engine_of(spec: ModelSpec, folder: Path) -> str:
+    engine = spec.engine or engine_for(spec.path)
+    if not spec.python:
+        return engine
+    from tightrope.runtime.backends.worker.library import find_interpreter
+
+    return f"{engine}@{find_interpreter(spec.python, folder)}"
+
+
+def _inspect(file: ModelFile, engine: str, spec: ModelSpec, folder: Path) -> Inspection:
     backend, doing = backend_class(engine), f"reading {file.label}"
+    if inspect_as := getattr(backend, "inspect_as", None):  # It must load the model, which may take its settings.
+        found: Inspection = inspect_as(file, spec, folder)
+        return found
     if not backend.needs_child:
         return backend.inspect(file)
     if file.path is None:
@@ -80,8 +92,8 @@ def _inspect(file: ModelFile, engine: str) -> Inspection:
 def resolve(name: str, spec: ModelSpec, folder: Path) -> Source:
     try:
         located = _locate(name, spec, folder)
-        engine = spec.engine or engine_for(spec.path)
-        inspection = _inspect(located.file, engine)
+        engine = _engine_of(spec, folder)
+        inspection = _inspect(located.file, engine, spec, folder)
         for weights, least in inspection.weight_files.items():
             if not Path(weights).is_file():
                 raise PipelineError(f"{located.file.label} keeps its weights in {weights}, which is missing")

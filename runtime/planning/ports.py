@@ -66,6 +66,8 @@ def _shape_hint(given: TensorType, wanted: TensorType) -> str:
 
 def ports_of(spec: ModelSpec, signature: Signature) -> dict[str, Port]:
     """Raises ValueError if the spec does not suit the model."""
+    if len(signature.entries) > 1 and not spec.entry:
+        raise ValueError(f"its file packs several models; set `entry` to one of {', '.join(signature.entries)}")
     for name, declared in (*signature.inputs.items(), *signature.outputs.items()):
         if declared.dtype not in (None, *DTYPES):
             side = "input" if name in signature.inputs else "output"

@@ -137,7 +137,7 @@ def wire_model(builder: Builder, scope: Scope, name: str, model: str, wires: lis
     rows = joined.shape[0] if isinstance(joined, TensorType) and joined.shape else None
     outputs = {}
     for output, declared in signature.outputs.items():
-        per_item = TensorType(declared.dtype, (rows, *declared.shape[1:])) if joined and declared.shape else declared
+        per_item = replace(declared, shape=(rows, *declared.shape[1:])) if joined and declared.shape else declared
         outputs[output] = replace(descended(builder.slot(per_item), list(inputs.values())), model=signature)
     scope.steps.append(
         Infer(

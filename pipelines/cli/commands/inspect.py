@@ -33,7 +33,7 @@ def command(name: str, entry: str | None, quick: bool, setup: Setup) -> None:
         _show(["to measure one, add --entry NAME"])
         return
     _show(declared(source))
-    if quick:
+    if quick or not source.signature.outputs:
         return
     try:
         with setup.open(load(starter(model, source).to_dict(), setup.overrides)) as pipeline:

@@ -1,0 +1,54 @@
+"""`tightrope conformance`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tightrope.cli.options import split_pair, verbose_option
+from tightrope.cli.terminal import printable, printable_lines
+
+
+@click.command()
+@click.argument("path", metavar="MODEL")
+@click.option("--engine", metavar="NAME", help="By default, the one for the file's suffix.")
+@click.option("--device", metavar="NAME", help="Such as ascend:0 or bpu:0.")
+@click.option("--entry", metavar="NAME", help="Which model, in a file that packs several.")
+@click.option("--python", metavar="PROGRAM", help="Run the engine in a worker under this interpreter.")
+@click.option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Another key of the model, such as 'shapes={x: [1, 3, 224, 224]}'. May be repeated.",
+)
+@click.option(
+    "--reference",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An ONNX model with the same inputs, whose answers it must agree with.",
+)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    default=0.01,
+    show_default=True,
+    help="The gap allowed from the reference, as a share of an output's largest value.",
+)
+@verbose_option
+def command(settings: tuple[str, ...], reference: Path | None, tolerance: float, **given: Any) -> None:
+    """Check an engine and a device, on a model of yours.
+
+    The exit status is 1 if a check fails.
+    """
+    from tightrope.conformance import conform
+    from tightrope.loading.yaml_file import parse_value
+
+    model = {key: value for key, value in given.items() if value is not None}
+    model |= {key: parse_value(value) for key, value in (split_pair(each, "precision=fp16") for each in settings)}
+    has_failed = False
+    for finding in conform(model, reference, tolerance):
+        click.echo(f"{'ok    ' if finding.failure is None else 'FAILED'}  {printable(finding.claim)}")
+        if finding.failure is not None:
+            click.echo(f"        {printable_lines(finding.failure)}")
+            has_failed = True
+    click.get_current_context().exit(int(has_failed))

@@ -1,0 +1,1 @@
+"""Horizon BPUs, through hbm_runtime."""

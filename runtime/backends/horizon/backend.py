@@ -1,0 +1,23 @@
+"""The backend for .hbm files."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from tightrope.runtime.backends.worker.backend import DriverBackend
+
+
+class _Options(BaseModel, extra="forbid"):
+    priority: Annotated[int, Field(ge=0, le=255)] | None = None
+    cores: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+
+
+class HorizonBackend(DriverBackend):
+    driver = "tightrope.runtime.backends.horizon.driver:HorizonDriver"
+    library = "hbm_runtime"
+    install = "install the board's hobot-dnn package"
+    device_kinds = ("bpu",)
+    options = _Options
+    packs_models = True

@@ -1,0 +1,132 @@
+"""What a driver provides: the calls to one engine, and nothing about budgets.
+
+Drivers and this module also run in workers, so they keep to Python 3.7, numpy 1.21, and imports of their own kind.
+A driver is called by one thread at a time, though not always the same one.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class DriverError(Exception):
+    """Its message reaches the user as an EngineError."""
+
+
+class Spec(NamedTuple):
+    """A model, and how to run it."""
+
+    path: str | None
+    data: bytes | None  # In place of a path, for a model that must stay off the disk.
+    entry: str | None
+    options: Mapping[str, Any]
+    shapes: Mapping[str, Sequence[Sequence[int]]]  # By input, each axis's allowed sizes: a range, or gears.
+    precision: str | None  # In the engine's own spelling.
+    threads: int
+    cores: Sequence[int] | None
+
+    @property
+    def nbytes(self) -> int:
+        return Path(self.path).stat().st_size if self.path else len(self.data or b"")
+
+
+class Port(NamedTuple):
+    """An input or an output. The scales of a quantised one run along `axis`."""
+
+    dtype: str
+    shape: Sequence[int] | None  # -1 where an axis varies.
+    scale: Sequence[float] = ()
+    zero_point: Sequence[int] = ()
+    axis: int = 0
+
+
+class Description(NamedTuple):
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    entries: Sequence[str] = ()  # The models in a packed file.
+
+
+class Footprint(NamedTuple):
+    """What a model takes on a device, where it cannot be measured as resident memory."""
+
+    weight_bytes: int
+    work_bytes: int = 0  # Shared with the other models, since they run in turn.
+    scratch_bytes: int = 0  # For a run, besides its outputs.
+    is_fixed: bool = True  # Otherwise the last two grow with the input.
+    note: str = ""
+
+
+class DeviceTensor(ABC):
+    def __init__(self, dtype: str, shape: Sequence[int]) -> None:
+        self.dtype = dtype
+        self.shape = tuple(shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
+
+    @abstractmethod
+    def download(self) -> Any: ...
+
+    @abstractmethod
+    def free(self) -> None: ...
+
+
+class Session(ABC):
+    """A loaded model."""
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Arrays by name, or device tensors. Inputs may not be kept. Output arrays need last only to the next run."""
+
+    def select(self, entry: str | None, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Before each run of a packed file: which of its models is meant."""
+
+    def footprint(self) -> Footprint | None:
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Free what dropping the last reference would not."""
+
+
+class Driver(ABC):
+    """One engine on one device. Making it reaches the device."""
+
+    keeps_tensors = False
+    """Whether sessions take and give `DeviceTensor`s."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.device_id = int(device.partition(":")[2] or 0)
+
+    @classmethod
+    def count_devices(cls) -> int:
+        return 1
+
+    def memory_bytes(self) -> int | None:
+        """What the device has free for us, if it can tell."""
+        return None
+
+    @abstractmethod
+    def load(self, spec: Spec) -> Session:
+        """A load that fails must leave nothing behind."""
+
+    def upload(self, array: Any) -> DeviceTensor:
+        raise DriverError(f"{self.device} keeps no tensors of its own")
+
+    def grant(self, nbytes: int, specs: Sequence[Spec], footprints: Sequence[Footprint]) -> None:  # noqa: B027
+        """The models that may be loaded from now on, and the most that the plan puts on the device."""
+
+    def resize_work(self, nbytes: int) -> None:  # noqa: B027
+        """The part of the grant that is for work memory."""
+
+    def close(self) -> None:  # noqa: B027
+        """Its sessions are closed and its tensors freed."""
