@@ -220,6 +220,7 @@ def _dominant(plan: Plan, layout: Layout) -> str:
         (weights, "weights", "a smaller `memory` lowers it, by keeping fewer of them loaded"),
         (work, f"the work memory of {hungriest}", "a smaller input, `shapes`, `batch` or `threads` lowers it"),
         (values, f"the values at {busiest.step.name}", f"{lower_values} or fewer `threads` lower it"),
+        (fixed["queue"], "room for waiting items and results", "a smaller `memory` lowers it"),
         (fixed["floor"], "the interpreter and libraries", "no setting lowers it"),
     )
     return f"the largest part of the peak is {what} ({format_size(nbytes)}); {cure}"

@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
+from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
 from tightrope.runtime.execution.cores import checked_cores
 from tightrope.runtime.execution.machine import ThisMachine, text_model
 from tightrope.runtime.memory.host import usable_cores
-from tightrope.runtime.models.prepare import cached_facts, prepare
+from tightrope.runtime.models.prepare import cached_facts, prepare, prepare_together
 from tightrope.runtime.models.sources import content_digest
 from tightrope.runtime.planning.copies import add_copies
 from tightrope.runtime.planning.fit import Request
@@ -19,18 +21,24 @@ from tightrope.runtime.planning.lower import lower
 from tightrope.runtime.planning.place import Wishes, place
 from tightrope.runtime.planning.price import price
 from tightrope.runtime.planning.schedule import schedule
-from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Probe
+from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Probe
 from tightrope.schemas.spec import DeviceSpec
 from tightrope.schemas.units import MiB, format_size
 
 SEGMENT_BYTES = 10 * MiB
 _CHILD_BYTES = 80 * MiB  # The prepare child, before it holds any weights.
+_DRIVER_BYTES = 128 * MiB  # What reaching a device adds to that.
 _COPIES_WHILE_PREPARING = 3  # The weights as given, optimised and packed.
 _log = logging.getLogger("tightrope")
 
 
 class TooLargeToPrepare(Exception):
     pass
+
+
+class _Job(NamedTuple):
+    arguments: tuple[Backend, Job, str]
+    nbytes: int  # About what its child will take.
 
 
 def _may_be_cut(use: ModelUse) -> bool:
@@ -75,28 +83,52 @@ class Blueprint:
             return replace(facts, precision=use.precision or facts.precision, notes=(*use.notes, *facts.notes))
 
         if cut not in self._requests:
+            if len(self.digests) > 1:
+                self._prepare_together(cut, room)
             self._requests[cut] = Request(price(self.graph, facts_for), self.threads)
         return self._requests[cut]
 
-    def _facts(self, model: str, probes: Mapping[str, Probe], cut: bool, room: Callable[[], int]) -> ModelFacts:
+    def _job(self, model: str, probes: Mapping[str, Probe], cut: bool) -> _Job:
         use, placement = self.graph.models[model], self.graph.placements[model]
         weights = use.source.signature.weight_bytes
-        may_be_cut = _may_be_cut(use)
         if use.spec.variant == "cut":
             segment_bytes: int | None = max(1, min(SEGMENT_BYTES, weights // 4))
         else:
-            segment_bytes = SEGMENT_BYTES if cut and may_be_cut else None
+            segment_bytes = SEGMENT_BYTES if cut and _may_be_cut(use) else None
         backend, job = self.backends[placement.backend], Job(use.source.file, placement.settings, probes, segment_bytes)
-        if facts := cached_facts(backend, job, self.digests[model]):
+        needed = _CHILD_BYTES + _COPIES_WHILE_PREPARING * (segment_bytes or weights) if backend.needs_child else 0
+        needed += _DRIVER_BYTES if needed and placement.place != HOST else 0
+        return _Job((backend, job, self.digests[model]), needed)
+
+    def _prepare_together(self, cut: bool, room: Callable[[], int]) -> None:
+        """Several at once, if they fit with room to spare. Their inputs are guessed from what the models declare; where
+        that was wrong, the model is measured again."""
+        jobs: list[_Job] = []
+
+        def note(model: str, probes: Mapping[str, Probe]) -> ModelFacts:
+            job = self._job(model, probes, cut)
+            if facts := cached_facts(*job.arguments):
+                return facts
+            if job.nbytes and self.graph.placements[model].place == HOST and job.arguments[1].file.path:
+                jobs.append(job)
+            return ModelFacts((), 0, 0, {})
+
+        price(self.graph, note)
+        at_once = min(self.threads, room() // (2 * max(job.nbytes for job in jobs))) if len(jobs) > 1 else 1
+        if at_once > 1:
+            prepare_together([job.arguments for job in jobs], at_once)
+
+    def _facts(self, model: str, probes: Mapping[str, Probe], cut: bool, room: Callable[[], int]) -> ModelFacts:
+        job = self._job(model, probes, cut)
+        if facts := cached_facts(*job.arguments):
             return facts
-        needed = _CHILD_BYTES + _COPIES_WHILE_PREPARING * (segment_bytes or weights)
-        if backend.needs_child and needed > room():
-            if may_be_cut and not cut:
+        if job.nbytes and job.nbytes > room():
+            if _may_be_cut(self.graph.models[model]) and not cut:
                 raise TooLargeToPrepare
             if not self._has_warned:
                 self._has_warned = True
                 _log.warning(
                     "preparing may pass the budget by about %s, this once; `tightrope prepare` can do it beforehand",
-                    format_size(needed - room()),
+                    format_size(job.nbytes - room()),
                 )
-        return prepare(backend, job, self.digests[model])
+        return prepare(*job.arguments)

@@ -49,8 +49,11 @@ class Window:
             for task in self.tasks:
                 task.fail(error)
         finally:
-            for workspace in self.program.workspaces.values():
-                workspace.window_ended(self.largest_work.get(workspace, 0))
+            try:
+                for workspace in self.program.workspaces.values():
+                    workspace.window_ended(self.largest_work.get(workspace, 0))
+            except Exception:
+                _log.exception("could not give work memory back")  # The items are done, and the lane must go on.
             for claim in self.claims.values():
                 claim.close()
             self.program.record(self.tally, len(self.tasks), perf_counter() - started)

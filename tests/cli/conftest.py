@@ -1,6 +1,7 @@
 """The installed command, run as users run it, in a folder of small pipelines."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -10,6 +11,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
+
+from tightrope.cli.app import _tightrope
+from tightrope.cli.terminal import log_to_stderr
 
 STEPS = """\
 import pathlib, time
@@ -77,6 +82,18 @@ class Command:
         assert "Traceback" not in finished.err, finished.err
         return finished
 
+    def here(self, *arguments):
+        """In this process, which is far quicker. Not for budgets, signals or standard input."""
+        logger = logging.getLogger("tightrope")
+        before = logger.handlers, logger.propagate, logger.level
+        log_to_stderr()
+        try:
+            done = CliRunner().invoke(_tightrope, arguments, prog_name="tightrope", catch_exceptions=False)
+        finally:
+            logger.handlers, logger.propagate = before[:2]
+            logger.setLevel(before[2])
+        return Finished(done.exit_code, done.stdout, done.stderr)
+
     def start(self, *arguments, **streams):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.started.append(subprocess.Popen([self.program, *arguments], **pipes | streams))
@@ -84,9 +101,9 @@ class Command:
 
 
 @pytest.fixture
-def tightrope(tmp_path, monkeypatch):
+def tightrope(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TIGHTROPE_CACHE", os.fspath(tmp_path / "cache"))
+    monkeypatch.setenv("TIGHTROPE_CACHE", os.fspath(tmp_path_factory.getbasetemp() / "cli-cache"))
     Path("steps.py").write_text(STEPS)
     for name, text in PIPELINES.items():
         Path(f"{name}.yaml").write_text(text)

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,18 +35,25 @@ def test_help_imports_nothing_heavy(arguments):
         ("run loud.yaml x --output gone/r.jsonl", "there is no folder gone"),
         ("run loud.yaml --inputs-from gone.txt", "cannot read the list of inputs gone.txt"),
         ("run level.yaml .", "holds no images"),
+        ("run loud.yaml x --draw out", "needs a pipeline with an image input"),
+        ("run level.yaml x --draw out --font steps.py", "not a TrueType or OpenType font"),
+        ("run loud.yaml x --trace steps.py", "steps.py already exists"),
+        ("run loud.yaml x --trace a -o ./a", "different files"),
+        ("run loud.yaml x --stats --ray local", "do not go with --ray"),
+        ("run count.yaml x.png --ray local", "give --ray only videos"),
+        ("run loud.yaml x --show otu", "--show"),
     ],
 )
 def test_a_bad_call_exits_2(tightrope, arguments, expected):
-    done = tightrope(*arguments.split())
+    done = tightrope.here(*arguments.split())
     assert (done.status, done.out) == (2, "")
     assert expected in done.err
 
 
 def test_check_reports_faults_of_every_kind_at_once(tightrope):
-    assert tightrope("check", "negate.yaml").status == 0
+    assert tightrope.here("check", "negate.yaml").status == 0
     Path("bad.yaml").write_text(Path("negate.yaml").read_text().replace("in: x", "in: z") + "memroy: 1GiB\n")
-    done = tightrope("check", "bad.yaml", "--set", "nodes.best.k=many")
+    done = tightrope.here("check", "bad.yaml", "--set", "nodes.best.k=many")
     assert done.status == 2
     for place in ("bad.yaml:4", "bad.yaml:6", "--set nodes.best.k"):
         assert place in done.err
@@ -59,15 +68,41 @@ def test_the_budget_that_a_refusal_names_works(tightrope):
 
 
 def test_the_budget_that_the_plan_names_works(tightrope):
-    assert "neg" in tightrope("plan", "negate.yaml").out
+    assert "neg" in tightrope.here("plan", "negate.yaml").out
     plan = json.loads(tightrope("plan", "negate.yaml", "--json").out)
     assert plan["peak_bytes"].keys() == {"host"}
     assert tightrope("run", "negate.yaml", "x.npy", "--memory", str(plan["smallest_bytes"]["host"])).status == 0
 
 
-def test_prepare_fills_the_cache_and_clear_empties_it(tightrope):
-    empty = tightrope("cache", "list").out
-    assert tightrope("prepare", "negate.yaml").status == 0
-    assert "neg" in tightrope("cache", "list").out
-    assert tightrope("cache", "clear").status == 0
-    assert tightrope("cache", "list").out == empty
+def test_prepare_fills_the_cache_and_clear_empties_it(tightrope, monkeypatch):
+    monkeypatch.setenv("TIGHTROPE_CACHE", str(Path("own").absolute()))
+    empty = tightrope.here("cache", "list").out
+    assert tightrope.here("prepare", "negate.yaml").status == 0
+    assert "neg" in tightrope.here("cache", "list").out
+    assert tightrope.here("cache", "clear").status == 0
+    assert tightrope.here("cache", "list").out == empty
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_bash_completes_commands_options_built_ins_and_files(tightrope):
+    script = """
+        eval "$(_TIGHTROPE_COMPLETE=bash_source tightrope)"
+        compopt() { echo -n "option $2"; }
+        offer() {
+            COMP_WORDS=(tightrope "$@") COMP_CWORD=$# COMPREPLY=()
+            _tightrope_completion tightrope
+            echo "${COMPREPLY[*]}"
+        }
+        offer ru; offer run --res; offer run cla; offer plan co; offer run loud.yaml x; offer run --precision prefer_fp1
+    """
+    Path("clamp.yaml").touch()
+    path = os.pathsep.join([str(tightrope.program.parent), os.environ["PATH"]])
+    done = subprocess.run(["bash", "-c", script], env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    files = "option default"
+    assert done.stdout.splitlines() == ["run", "--resume", "classify clamp.yaml", files, files, "prefer_fp16"]
+
+
+def test_verbose_shows_where_an_error_came_from(tightrope):
+    assert "steps.py" not in tightrope.here("run", "loud.yaml", "bad").err
+    for arguments in (["-v", "run", "loud.yaml", "bad"], ["run", "loud.yaml", "bad", "-v"]):
+        assert 'raise ValueError("a bad word")' in tightrope.here(*arguments).err

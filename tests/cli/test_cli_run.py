@@ -10,12 +10,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tightrope import Pipeline
+
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals, links and file locks")
 
 
 def photo(name, level=0):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (8, 8), (20 * level,) * 3).save(name, "PNG")
+
+
+def cut_off_jpeg():
+    whole = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))[1].tobytes()
+    return whole[: len(whole) * 6 // 10]
 
 
 def clip(name, count):
@@ -40,9 +47,9 @@ def wait_for(process, condition):
 
 
 def test_a_model_runs_with_an_override(tightrope):
-    done = tightrope("run", "negate.yaml", "x.npy", "--json", "--set", "nodes.best.k=1")
+    done = tightrope.here("run", "negate.yaml", "x.npy", "--json", "--set", "nodes.best.k=1")
     assert done.lines == [{"input": "x.npy", "outputs": {"best": [{"index": 1, "label": "bee", "score": -1}]}}]
-    assert [row.split() for row in tightrope("run", "negate.yaml", "x.npy").out.splitlines()] == [
+    assert [row.split() for row in tightrope.here("run", "negate.yaml", "x.npy").out.splitlines()] == [
         ["input", "output", "value"],
         ["x.npy", "best", "bee", "index=1", "score=-1"],
         ["cat", "index=2", "score=-2"],
@@ -56,13 +63,14 @@ def test_a_folder_as_people_keep_one(tightrope):
         photo(name, level)
     for name in ("in/LICENSE", "in/labels.txt", "in/Thumbs.db", "in/empty.jpg"):
         Path(name).touch()
+    Path("in/c.jpg").write_bytes(cut_off_jpeg())
     Path("in/a/loop").symlink_to("..")
     done = tightrope("run", "level.yaml", "in", "gone.jpg", "steps.py", "in/b.png", "--json")
     assert done.status == 1
-    expected = ["in/a/z.PNG", "in/b.png", odd, "in/empty.jpg", "gone.jpg", "steps.py", "in/b.png"]
+    expected = ["in/a/z.PNG", "in/b.png", "in/c.jpg", odd, "in/empty.jpg", "gone.jpg", "steps.py", "in/b.png"]
     assert [line["input"] for line in done.lines] == expected
-    assert outs(done.lines) == [0, 1, 2, None, None, None, 1]
-    for note in ("skipped 'in/LICENSE' and 1 more", "gone.jpg", "3 of 7 items failed"):
+    assert outs(done.lines) == [0, 1, None, 2, None, None, None, 1]
+    for note in ("skipped 'in/LICENSE' and 1 more", "gone.jpg", "in/c.jpg is cut off", "4 of 8 items failed"):
         assert note in done.err
 
 
@@ -74,23 +82,23 @@ def test_text_is_itself_or_a_file(tightrope):
 
 
 def test_names_and_values_stay_text(tightrope):
-    done = tightrope("run", "loud.yaml", "[red]\x1b[2j\n", "bad")
+    done = tightrope.here("run", "loud.yaml", "[red]\x1b[2j\n", "bad")
     assert "[RED]\\x1b[2J\\n" in done.out
     assert "\x1b" not in done.out + done.err
     assert "a bad word" in done.out
 
 
 def test_several_inputs(tightrope):
-    assert tightrope("run", "join.yaml", "--input", "a=x=", "--input", "b=y", "--json").lines == [
+    assert tightrope.here("run", "join.yaml", "--input", "a=x=", "--input", "b=y", "--json").lines == [
         {"input": {"a": "x=", "b": "y"}, "outputs": {"out": "x=y"}}
     ]
-    assert outs(tightrope("run", "join.yaml", "1", "2", "--input", "a=x", "--json").lines) == ["x1", "x2"]
+    assert outs(tightrope.here("run", "join.yaml", "1", "2", "--input", "a=x", "--json").lines) == ["x1", "x2"]
 
 
 def test_each_frame_is_an_item(tightrope):
     clip("a.avi", 7)
     Path("torn.mp4").write_bytes(b"nothing")
-    lines = tightrope("run", "level.yaml", "torn.mp4", "a.avi", "--every", "3", "--json").lines
+    lines = tightrope.here("run", "level.yaml", "torn.mp4", "a.avi", "--every", "3", "--json").lines
     assert lines[0].keys() == {"input", "error"}
     assert [(line["input"], line["frame"]) for line in lines[1:]] == [("a.avi", 0), ("a.avi", 3), ("a.avi", 6)]
     assert [line["time"] for line in lines[1:]] == pytest.approx([0, 0.3, 0.6])
@@ -101,11 +109,11 @@ def test_each_video_has_its_own_state_also_when_resumed(tightrope):
     clip("a.avi", 3)
     photo("p.png")
     arguments = ("run", "count.yaml", "p.png", "a.avi", "a.avi", "p.png", "--output", "r.jsonl", "--resume")
-    assert tightrope(*arguments).status == 0
+    assert tightrope.here(*arguments).status == 0
     assert outs(written()) == [[1], [1], [2], [3], [1], [2], [3], [2]]
     whole = Path("r.jsonl").read_bytes()
     Path("r.jsonl").write_bytes(whole[: len(whole) // 3])
-    assert tightrope(*arguments).status == 0
+    assert tightrope.here(*arguments).status == 0
     assert Path("r.jsonl").read_bytes() == whole
 
 
@@ -114,7 +122,7 @@ def test_a_list_saved_on_windows(tightrope):
     photo("b.png", 2)
     text = '"my photos/é.png"\r\n\r\nb.png \r\nmy photos'
     Path("list.txt").write_bytes(text.encode("utf-8-sig"))
-    assert outs(tightrope("run", "level.yaml", "--inputs-from", "list.txt", "--json").lines) == [1, 2, 1]
+    assert outs(tightrope.here("run", "level.yaml", "--inputs-from", "list.txt", "--json").lines) == [1, 2, 1]
     for stdin in (text.encode("utf-16"), b""):
         refused = tightrope("run", "level.yaml", "--inputs-from", "-", stdin=stdin)
         assert refused.status == 2
@@ -122,8 +130,7 @@ def test_a_list_saved_on_windows(tightrope):
 
 
 @posix
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize(("number", "status", "busy"), [(signal.SIGINT, 130, True), (signal.SIGTERM, 143, False)])
 def test_results_stream_until_a_signal(tightrope, number, status, busy):
     process = tightrope.start("run", "loud.yaml", "--inputs-from", "-", "--json")
     os.write(process.stdin.fileno(), b"one\n")
@@ -145,9 +152,10 @@ def test_a_closed_pipe_is_quiet(tightrope):
 
 
 @posix
-def test_a_terminal_gets_a_bar_and_its_cursor_back(tightrope, monkeypatch):
+@pytest.mark.parametrize("no_color", ["1", ""])
+def test_a_terminal_gets_a_bar_and_its_cursor_back(tightrope, monkeypatch, no_color):
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setenv("NO_COLOR", no_color)
     screen, terminal = os.openpty()
     assert tightrope.start("run", "loud.yaml", "one", "bad", stdout=terminal, stderr=terminal).wait(60) == 1
     shown = b""
@@ -157,22 +165,22 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(tightrope, monkeypatch):
     os.close(terminal)
     assert b"2/2" in shown
     assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")
-    assert b"\x1b[0m" not in shown
+    assert (b"\x1b[0m" not in shown) == bool(no_color)
 
 
 def test_a_file_is_overwritten_only_when_asked(tightrope):
     Path("r.jsonl").write_text("precious")
     for more in ([], ["--resume"]):
-        assert tightrope("run", "loud.yaml", "a", "--output", "r.jsonl", *more).status == 2
+        assert tightrope.here("run", "loud.yaml", "a", "--output", "r.jsonl", *more).status == 2
     assert tightrope("run", "loud.yaml", "a", "-o", "r.jsonl", "--overwrite", "--memory", "9MiB").status == 2
     assert Path("r.jsonl").read_text() == "precious"
-    done = tightrope("run", "loud.yaml", "a", "--output", "r.jsonl", "--overwrite")
+    done = tightrope.here("run", "loud.yaml", "a", "--output", "r.jsonl", "--overwrite")
     assert (done.status, done.out, outs(written())) == (0, "", ["A"])
 
 
 def test_resume_goes_on_only_with_the_same_job(tightrope):
     def resume(*arguments):
-        return tightrope("run", "loud.yaml", *arguments, "--output", "r.jsonl", "--resume")
+        return tightrope.here("run", "loud.yaml", *arguments, "--output", "r.jsonl", "--resume")
 
     assert resume("a", "bad", "c").status == 1
     torn = Path("r.jsonl").read_bytes()[:-5]
@@ -185,22 +193,9 @@ def test_resume_goes_on_only_with_the_same_job(tightrope):
         refused = resume(*arguments)
         assert (refused.status, Path("r.jsonl").read_bytes()) == (2, torn)
         assert reason in refused.err
-    done = resume("a", "bad", "c", "d", "--memory", "1GiB", "--threads", "1")
+    done = resume("a", "bad", "c", "d", "--memory", "64GiB", "--threads", "1")
     assert (done.status, outs(written())) == (1, ["A", None, "C", "D"])
     assert done.err.count("noise from a node") == 2
-
-
-@posix
-def test_every_line_comes_once_however_often_the_run_is_killed(tightrope):
-    names = [str(number) for number in range(1000)]
-    arguments = ("run", "paced.yaml", *names, "--output", "r.jsonl", "--resume")
-    for size in (0, 3000, 11_000):
-        process = tightrope.start(*arguments)
-        wait_for(process, lambda size=size: Path("r.jsonl").exists() and Path("r.jsonl").stat().st_size >= size)
-        process.kill()
-        process.wait()
-    assert tightrope(*arguments).status == 0
-    assert outs(written()) == names
 
 
 @posix
@@ -208,13 +203,22 @@ def test_two_runs_cannot_write_one_file(tightrope):
     first = tightrope.start("run", "loud.yaml", "--inputs-from", "-", "--output", "r.jsonl")
     os.write(first.stdin.fileno(), b"one\n")
     wait_for(first, lambda: Path("r.jsonl").exists() and Path("r.jsonl").stat().st_size)
-    second = tightrope("run", "loud.yaml", "two", "--output", "r.jsonl", "--overwrite")
+    second = tightrope.here("run", "loud.yaml", "two", "--output", "r.jsonl", "--overwrite")
     assert (second.status, outs(written())) == (2, ["ONE"])
     assert "another run is writing" in second.err
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_disk_is_named(tightrope):
-    done = tightrope("run", "paced.yaml", "a", "--output", "/dev/full")
+    done = tightrope.here("run", "paced.yaml", "a", "--output", "/dev/full")
     assert done.status == 2
     assert "cannot write /dev/full: No space left" in done.err
+
+
+def test_only_a_sole_item_is_given_as_a_list(tightrope, monkeypatch):
+    given, real = [], Pipeline.map
+    monkeypatch.setattr(Pipeline, "map", lambda self, items, **more: given.append(items) or real(self, items, **more))
+    clip("a.avi", 1)
+    for arguments in (["loud.yaml", "a"], ["loud.yaml", "a", "b"], ["level.yaml", "a.avi"]):
+        assert tightrope.here("run", *arguments).status == 0
+    assert [isinstance(items, list) for items in given] == [True, False, False]

@@ -7,6 +7,7 @@ sessions, which reopen when next run.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,17 @@ class Arena:
     """Enter it for as long as a session is being opened or run."""
 
     def __init__(self) -> None:
+        self._inherited: list[object] = []
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._disown)
+
+    def _disown(self) -> None:
+        """Closing the parent's sessions would wait for threads that a fork does not have, so they are kept for good."""
+        self._inherited += [self._session, self.closers]
+        self._reset()
+
+    def _reset(self) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._users = 0
         self._resizing = 0
