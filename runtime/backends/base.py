@@ -20,6 +20,10 @@ from tightrope.schemas.values import Array
 class WorkExceeded(Exception):
     """A run needed more of the shared work block than was free. The model still works."""
 
+    def __init__(self, nbytes: int = 0) -> None:
+        super().__init__(nbytes)
+        self.nbytes = nbytes  # The request that failed, where the engine says.
+
 
 class Caller(Protocol):
     """The executor, as one run sees it."""

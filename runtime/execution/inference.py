@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tightrope.runtime.execution.window import Window
 
 _BUCKETS_PER_DOUBLING = 4
+_MOST_CORRECTION = 8  # A need beyond this many times the estimate came from the data, and says nothing of its size.
 _MOST_ACCEPTED = 1024
 _NOTHING = nullcontext()
 
@@ -264,7 +265,8 @@ class Inference:
     def _call_engine(self, run: _Run, segment: Segment, weights: Weights) -> Sequence[Any]:
         window, facts, workspace = self._window, self._facts, self._workspace
         learned, bucket = window.program.learned_work, (self._step.model, _bucket(run.fed_bytes))
-        work = learned.get(bucket) or scaled(facts.work_bytes, facts, run.fed_bytes)
+        estimate = scaled(facts.work_bytes, facts, run.fed_bytes)
+        work = learned.get(bucket, estimate)
         scratch = scaled(segment.scratch_bytes, facts, run.fed_bytes)
         inputs, alone = [run.tensors[name] for name in segment.inputs], False
         self._claim.reserve(scratch)
@@ -274,16 +276,19 @@ class Inference:
                 must_pay = 0
                 try:
                     if not weights.model.must_open:
-                        return weights.model.run_segment(segment, inputs, run)
-                except WorkExceeded:
+                        outputs = weights.model.run_segment(segment, inputs, run)
+                        if estimate < work <= _MOST_CORRECTION * estimate:
+                            learned[bucket] = work
+                        return outputs
+                except WorkExceeded as exceeded:
                     if share == workspace.size:  # Otherwise another run may only have been in the way.
-                        work = learned[bucket] = share + max(share // 4, 256 * KiB)
+                        work = max(share + max(share // 4, 256 * KiB), estimate + exceeded.nbytes)
                     alone = True
-                except _OutputsMustWait as outputs:
-                    must_pay = outputs.nbytes
+                except _OutputsMustWait as waiting:
+                    must_pay = waiting.nbytes
                 finally:
                     workspace.leave(share)
-                    window.largest_work[workspace] = max(window.largest_work.get(workspace, 0), work)
+                    window.largest_work[workspace] = max(window.largest_work.get(workspace, 0), share)
                 if must_pay:
                     run.wants_pages = False
                     run.pay(must_pay)

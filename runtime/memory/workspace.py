@@ -45,7 +45,7 @@ class Workspace:
                     while self._in_use + share > self.size:
                         self._changed.wait()
                     self._in_use += share
-                    self._largest = max(self._largest, nbytes)
+                    self._largest = max(self._largest, share)
                     return share
 
     def leave(self, share: int) -> None:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import logging
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.child import call_in_child
 from tightrope.runtime.models.memo import Memo
+from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.facts import Job, ModelFacts
 
 _log = logging.getLogger("tightrope")
@@ -35,3 +40,23 @@ def prepare(backend: Backend, job: Job, digest: str) -> ModelFacts:
         return call_in_child(doing, type(backend).prepare, job)
     _log.info("%s (once; it is kept in the cache)", doing)
     return _memo(backend, job, digest).compute(doing, type(backend).prepare, job)
+
+
+def prepare_together(jobs: Sequence[tuple[Backend, Job, str]], at_once: int) -> None:
+    """Only fills the cache. A failure is left for `prepare` to meet again, and report in its place."""
+    waiting = deque(jobs)
+
+    def work() -> None:
+        with suppress(IndexError, TightropeError):
+            while True:
+                prepare(*waiting.popleft())
+
+    # An executor would make Ctrl-C wait for the children, which end by themselves when this process does.
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(at_once)]
+    for thread in threads:
+        thread.start()
+    try:
+        for thread in threads:
+            thread.join()
+    finally:
+        waiting.clear()

@@ -8,12 +8,14 @@ sessions, which reopen when next run.
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.backends.ort.engine import TRIVIAL_MODEL, cpu_session, ort, run_options, session_options
 from tightrope.runtime.memory.host import give_back
 
@@ -21,8 +23,9 @@ USE_ARENA = {"session.use_env_allocators": 1}
 _GRAIN = 256
 
 
-def is_full(error: Exception) -> bool:
-    return "Available memory of" in str(error) or "Failed to allocate memory for requested buffer" in str(error)
+def raise_if_full(error: Exception) -> None:
+    if found := re.search(r"(?:smaller than requested bytes of|for requested buffer of size) (\d+)", str(error)):
+        raise WorkExceeded(int(found[1])) from None
 
 
 class Arena:

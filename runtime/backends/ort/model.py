@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.runtime.backends.base import Caller, Model, WorkExceeded
+from tightrope.runtime.backends.base import Caller, Model
 from tightrope.runtime.backends.ort import mapping
-from tightrope.runtime.backends.ort.arena import ARENA, USE_ARENA, is_full
+from tightrope.runtime.backends.ort.arena import ARENA, USE_ARENA, raise_if_full
 from tightrope.runtime.backends.ort.engine import cpu_session, run_options, session_options
 from tightrope.runtime.memory.host import give_back
 from tightrope.schemas.errors import EngineError
@@ -64,8 +64,7 @@ class CpuModel(Model):
                 model = str(source / f"{MODEL_STEM}.onnx") if isinstance(source, Path) else source
                 session = cpu_session(model, options)
             except Exception as error:
-                if is_full(error):
-                    raise WorkExceeded from None
+                raise_if_full(error)
                 raise EngineError(f"onnxruntime cannot open it: {error}") from None
             with self._lock:
                 self.ranges = list(mapping.without(mapping.mapped_ranges(weights), others)) if weights else []
@@ -89,8 +88,7 @@ class CpuModel(Model):
             try:
                 outputs = self.session.run(self._names[1], dict(zip(self._names[0], inputs, strict=True)), options)
             except Exception as error:
-                if is_full(error):
-                    raise WorkExceeded from None
+                raise_if_full(error)
                 raise EngineError(f"onnxruntime failed: {error}") from None
             try:
                 if not all(isinstance(each, np.ndarray) and each.dtype != object for each in outputs):
