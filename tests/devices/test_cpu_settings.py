@@ -63,7 +63,7 @@ def test_bad_settings_are_refused(settings, said):
 def test_a_library_of_custom_operators_beside_the_pipeline(tmp_path):
     if not (package := find_spec("onnxruntime_extensions")) and not os.environ.get("TIGHTROPE_TEST_ALL"):
         pytest.skip("onnxruntime-extensions has the operators")
-    shutil.copy(next(Path(package.origin).parent.glob("_extensions_pydll*")), tmp_path / "ops.so")
+    shutil.copy(next(Path(package.origin).parent.glob("_extensions_pydll*.so")), tmp_path / "ops.so")
     (tmp_path / "junk.so").write_text("not a library")
     custom = model([node("NegPos", ["x"], ["y", "z"], domain="ai.onnx.contrib")], {"x": [1, 2]}, {"y": [1, 2]})
     custom.opset_import.append(helper.make_opsetid("ai.onnx.contrib", 1))

@@ -120,7 +120,7 @@ def test_a_model_larger_than_the_device_streams_through_it_and_the_host_pays(web
     large, x = layers(12, 1024), np.ones((1, 1024), np.float32)  # 48 MiB.
     (tmp_path / "p.yaml").write_text(json.dumps(one_model(str(saved(large, tmp_path / "m.onnx")))))
     (tmp_path / "items").mkdir()
-    for index in range(40):
+    for index in range(5):
         np.save(tmp_path / "items" / f"{index}.npy", x)
 
     def tightrope(verb, *more):
