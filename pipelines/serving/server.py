@@ -55,7 +55,7 @@ class Server:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=MOST_CONNECTIONS,
+            backlog=2 * MOST_CONNECTIONS,
             h11_max_incomplete_event_size=CHUNK_BYTES,
         )
         config.load()

@@ -103,7 +103,8 @@ def test_overload_is_refused_before_the_body(folder):
         server.wait_for(requests=3)
         assert "3 requests are under way" in answer_on(server.begin("/run/gate", length=9)).json["error"]
         stalled += [server.connect() for _ in range(128)]
-        assert "128 connections are open" in answer_on(server.connect()).json["error"]
+        # Those refused above may expire meanwhile, and leave room for one more.
+        eventually(lambda: "128 connections are" in answer_on(server.begin("/run/gate", length=9)).json["error"])
         for each in stalled:
             each.close()
         eventually(lambda: server.call("/run/gate", b"a").status == 200)
