@@ -173,7 +173,7 @@ class Backend(ABC):
         raise EngineError(f"{self.device} keeps no tensors of its own")
 
     def empty(self, kind: TensorType) -> Any:
-        return self.upload(np.zeros(kind.shape or (), kind.dtype))
+        return self.upload(np.zeros([size or 0 for size in kind.shape or ()], np.dtype(kind.dtype)))
 
     def copy(self, source: Any, target: Any) -> None:
         """Between two of its tensors of one type."""

@@ -85,7 +85,7 @@ class Connection:
         return tensor
 
     def download(self, tensor: Tensor) -> Array:
-        array = np.empty(tensor.type.shape or (), tensor.type.dtype)
+        array = np.empty([size or 0 for size in tensor.type.shape or ()], np.dtype(tensor.type.dtype))
         with self.doing("read a tensor"):
             if array.size and "memory_info" in self._where:
                 ort().copy_tensors([tensor.value], [ort().OrtValue.ortvalue_from_numpy(array)])

@@ -52,7 +52,7 @@ class _Watched(DeviceModel):
         return options
 
     def nodes_on_cpu(self) -> Counter[str]:
-        parts = getattr(self.session, "get_provider_graph_assignment_info", list)()
+        parts: list[Any] = getattr(self.session, "get_provider_graph_assignment_info", list)()
         return Counter(node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes())
 
     def activation_bytes(self, *, all_at_once: bool) -> int:
