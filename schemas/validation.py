@@ -83,8 +83,10 @@ def _describe(details: Mapping[str, Any], model: type[BaseModel], start: KeyPath
         return replace(fault, path=path[:-1], message=f"the key {path[-1]!r} is required")
     if kind == "literal_error":
         choices = get_args(annotation) if get_origin(annotation) is Literal else ()
-        hint = did_you_mean(str(given), map(str, choices))
+        hint = did_you_mean(str(given).lower(), map(str, choices))
         expected = tuple(map(show, choices)) or (context["expected"],)
+        if isinstance(given, str) and given in map(str, choices):
+            return replace(fault, expected=expected, hint="; write it without quotes")
         return replace(fault, expected=expected, hint=hint if hint.endswith("?") else "")
     if re.search(r"_(type|parsing|from_float)$", kind) and (word := kind.partition("_")[0]) in _KINDS:
         return replace(fault, expected=(_KINDS[word],))

@@ -14,6 +14,7 @@ from tightrope.authoring.draft import Entry
 from tightrope.nodes.base import Mismatch
 from tightrope.nodes.detection.formats import FORMATS
 from tightrope.nodes.labels import read_labels
+from tightrope.runtime.backends.registry import DEFAULT_ENGINE
 from tightrope.runtime.models import remote
 from tightrope.schemas.facts import Source
 from tightrope.schemas.signature import Signature
@@ -76,7 +77,7 @@ def _per_item(output: TensorType) -> tuple[int | None, ...]:
 
 
 def _gives_probabilities(source: Source) -> bool:
-    if source.file.path is None or source.file.path.suffix.lower() != ".onnx":
+    if source.engine != DEFAULT_ENGINE:
         return False
     from tightrope.runtime.models.onnx.skeleton import Skeleton
 

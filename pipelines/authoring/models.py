@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tightrope.loading.files import builtins
+from tightrope.loading.files import MODEL_SUFFIXES, builtins
 from tightrope.runtime.models import remote, sources
 from tightrope.schemas.errors import PipelineError, did_you_mean
 from tightrope.schemas.facts import Source
@@ -22,7 +22,7 @@ def open_model(name: str, entry: str | None) -> tuple[str, Source]:
             raise PipelineError(f"{name!r} is a built-in pipeline, not a model; try `tightrope plan {name}`")
         if name.endswith((".yaml", ".yml")):
             raise PipelineError(f"{name!r} is a pipeline file, not a model; `tightrope plan` describes those")
-        if not os.path.exists(model) and not name.endswith((".onnx", ".xml")):  # noqa: PTH110 (as above)
+        if not os.path.exists(model) and not name.endswith(MODEL_SUFFIXES):  # noqa: PTH110 (as above)
             hint = did_you_mean(name, builtins())
             hint = hint if hint.endswith("?") else "; a model on the hub is written hf://owner/repository"
             raise PipelineError(f"there is no model file or built-in called {name!r}{hint}")

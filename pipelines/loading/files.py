@@ -9,7 +9,7 @@ from pathlib import Path
 from tightrope.schemas.errors import PipelineError, did_you_mean
 
 _BUILTIN = Path(__file__).parent.parent / "builtin"
-_MODEL_SUFFIXES = (".onnx", ".xml", ".safetensors")
+MODEL_SUFFIXES = (".onnx", ".xml", ".safetensors", ".mindir", ".ms", ".om", ".hbm")
 
 
 def builtins() -> dict[str, Path]:
@@ -24,7 +24,7 @@ def find_pipeline(name: str, folder: Path) -> Path:
     """A file, else a built-in. A folder shadows nothing: people keep their photos in one called `detect`."""
     file = folder / os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises for an unknown user)
     is_folder = os.path.isdir(file)  # noqa: PTH112 (pathlib's raises for a name that is too long)
-    if name.startswith("hf://") or file.suffix.lower() in _MODEL_SUFFIXES:
+    if name.startswith("hf://") or file.suffix.lower() in MODEL_SUFFIXES:
         raise PipelineError(f"{name!r} is a model; `tightrope init {shlex.quote(name)}` writes a pipeline for it")
     if os.path.exists(file) and not is_folder:  # noqa: PTH110
         return file

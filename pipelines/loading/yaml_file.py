@@ -197,7 +197,12 @@ def _explain(error: Any, content: bytes) -> tuple[str, int]:
         return "YAML does not allow a tab here; indent with spaces", line
     context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     hint = ""
-    if "escape" in error.problem:
+    if text.lstrip().startswith(b"```"):
+        hint = "; remove the Markdown fence around the pipeline"
+    elif (at := content.find("\u00a0".encode())) >= 0:
+        holder = content.count(b"\n", 0, at) + 1
+        hint = f"; line {holder} has a no-break space, as text copied from a page may, so type a plain one"
+    elif "escape" in error.problem:
         hint = "; write a Windows path in single quotes, or with forward slashes"
     elif "mapping values" in error.problem:
         hint = "; check the indentation, and put text that holds ': ' in quotes"

@@ -14,12 +14,12 @@ _LABELS_SHOWN = 3
 def declared(source: Source) -> Iterator[str]:
     """What the file says, which needs no run."""
     signature = source.signature
-    if signature.entries:
-        yield f"entries: {', '.join(signature.entries)}"
     width = max(map(len, (*signature.inputs, *signature.outputs)), default=0)
     for heading, tensors in (("inputs", signature.inputs), ("outputs", signature.outputs)):
-        yield f"{heading}:" if tensors or not signature.entries else f"{heading}: choose a model with --entry"
-        yield from (f"  {name:{width}}  {kind}{', quantised' * bool(kind.quantization)}" for name, kind in tensors.items())
+        yield f"{heading}:"
+        yield from (
+            f"  {name:{width}}  {kind}{', quantised' * bool(kind.quantization)}" for name, kind in tensors.items()
+        )
     if labels := signature.labels:
         more = "; ..." if len(labels) > _LABELS_SHOWN else ""
         yield f"labels: {len(labels)} ({'; '.join(labels[:_LABELS_SHOWN])}{more})"

@@ -15,6 +15,7 @@ from support import graphs
 from support.data import DATA, needs_data
 from support.graphs import node
 from support.newcomer import colour_model, green_photo, tightrope
+from support.vendors import FAKES, hbm
 from tightrope import Pipeline
 from tightrope.assembly import check
 from tightrope.authoring.draft import Draft, Entry
@@ -185,6 +186,17 @@ def test_inspect_names_a_budget_that_works():
     written("m.onnx")
     budget = shown.partition("smallest budget on host: ")[2].partition(",")[0]
     tightrope("run", "p.yaml", green_photo("green.png"), "--memory", budget)
+
+
+def test_a_packed_file_on_the_fake_board(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(FAKES))
+    hbm({"narrow": graphs.layers(1, 8), "wide": graphs.layers(1, 16)}, Path("both.hbm"))
+    shown = tightrope("inspect", "both.hbm").stdout
+    narrow, wide = shown.partition("entry narrow:")[2].split("entry wide:")
+    assert "x  float32 [1, 8]" in narrow
+    assert "x  float32 [1, 16]" in wide
+    assert "--entry: narrow, wide" in tightrope("init", "both.hbm", status=2).stderr
+    assert "entry: wide}" in tightrope("init", "both.hbm", "--entry", "wide").stdout
 
 
 def test_inspect_can_read_without_measuring():

@@ -52,6 +52,10 @@ IN_THE_FILE = {
     "missing labels": ("labels.txt", "lables.txt", 12, "did you mean 'labels.txt'"),
     "too many labels": ("labels.txt", "four.txt", 12, "scores 3 classes, but four.txt has 4 names"),
     "bad unit": ("512MiB", "512 megs", 2, "such as 192MiB"),
+    "a Markdown fence": ("version: 1", "```yaml\nversion: 1", 1, "remove the Markdown fence"),
+    "a no-break space": ("version: 1", "version:\u00a01", 2, "line 1 has a no-break space"),
+    "a quoted number": ("version: 1", "version: '1'", 1, "without quotes"),
+    "capitals": ("photo: image", "photo: IMAGE", 4, "did you mean 'image'"),
     "tab as indent": ("  small:", "\tsmall:", 9, "spaces"),
     "a name used twice": ("  small:", "  small: {op: resize, size: 32}\n  small:", 10, "line 9 and line 10"),
     "= in a condition": ("k: 1,", "k: 1, when: 'scores.0.0 = 1',", 12, "compare with =="),
@@ -64,7 +68,7 @@ ON_THE_COMMAND_LINE = {
     "budget without a unit": (["run", "p.yaml", "green.png", "--memory", "512"], 2, "MiB"),
     "budget too small": (["run", "p.yaml", "green.png", "--memory", "20MiB"], 2, "the smallest budget that works is"),
     "misspelt override": (["check", "p.yaml", "--set", "nodes.bset.k=2"], 2, "did you mean 'best'"),
-    "unknown device": (["run", "p.yaml", "green.png", "--device", "gpu0"], 2, "cpu"),
+    "unknown device": (["run", "p.yaml", "green.png", "--device", "cpu0"], 2, "did you mean 'cpu'"),
     "missing photo": (["run", "p.yaml", "gren.png"], 1, "gren.png"),
 }
 
@@ -96,7 +100,7 @@ def test_the_pipeline_is_right_without_them():
 @pytest.mark.parametrize(("right", "wrong", "line", "fix"), IN_THE_FILE.values(), ids=IN_THE_FILE)
 def test_in_the_file(right, wrong, line, fix):
     assert GOOD.count(right) == 1
-    Path("p.yaml").write_text(GOOD.replace(right, wrong))
+    Path("p.yaml").write_text(GOOD.replace(right, wrong), encoding="utf-8")
     with pytest.raises(PipelineError) as raised:
         Pipeline.load("p.yaml")
     (problem,) = raised.value.problems

@@ -33,10 +33,8 @@ def row(name, field):
     meaning = " ".join((field.description or "").split())
     if choices:
         meaning += f" One of {', '.join(f'`{each}`' for each in choices)}."
-    if field.is_required():
-        default = "required"
-    else:
-        default = "" if field.default in (None, {}) else f"`{inline(field.default)}`"
+    stated = "" if field.default in (None, {}) else f"`{inline(field.default)}`"
+    default = "required" if field.is_required() else stated
     meaning = meaning.strip().replace("|", r"\|")
     return f"| `{field.alias or name}` | {default} | {meaning} |"
 

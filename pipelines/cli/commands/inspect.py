@@ -27,6 +27,8 @@ def command(name: str, entry: str | None, quick: bool, setup: Setup) -> None:
 
     model, source = open_model(name, entry)
     entries = source.signature.entries
+    if entries:
+        _show([f"entries: {', '.join(entries)}"])
     if entry is None and len(entries) > 1:
         for each in entries:
             _show([f"entry {each}:", *(f"  {line}" for line in declared(open_model(name, each)[1]))])
