@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -270,6 +270,7 @@ class Inference:
         scratch = scaled(segment.scratch_bytes, facts, run.fed_bytes)
         inputs, alone = [run.tensors[name] for name in segment.inputs], False
         self._claim.reserve(scratch)
+        reopening: ExitStack | None = None
         try:
             while True:
                 share = workspace.enter(self._claim, work, alone=alone)
@@ -293,9 +294,13 @@ class Inference:
                     run.wants_pages = False
                     run.pay(must_pay)
                 if weights.model.must_open:  # Resizing the work block closed it.
-                    with self._opening(segment, is_needed=True):
-                        weights.model.load()
+                    if reopening is None:  # Kept to the end, or opening and the block would take each other's room.
+                        reopening = ExitStack()
+                        reopening.enter_context(self._opening(segment, is_needed=True))
+                    weights.model.load()
         finally:
+            if reopening:
+                reopening.close()
             self._claim.release(scratch)
 
     def _moved(self, tensor: Any, *, to_host: bool) -> Any:

@@ -64,7 +64,8 @@ def generated(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_generated_model(seed, tmp_path):
     proto, inputs, more = generated(seed)
-    pipeline = written(one_model(saved(proto, tmp_path / "m.onnx")), tmp_path / "p.yaml")
+    shapes = {"x": ["1..60", inputs[0].shape[1]]} if seed % 2 == 0 else {}
+    pipeline = written(one_model(saved(proto, tmp_path / "m.onnx"), shapes=shapes), tmp_path / "p.yaml")
     for index, each in enumerate(inputs):
         np.save(tmp_path / f"{index}.npy", each)
     run = ["run", pipeline, *sorted(tmp_path.glob("*.npy")), "--json", "--memory"]
@@ -74,9 +75,11 @@ def test_generated_model(seed, tmp_path):
     smallest = named_budget(refused.stderr)
     for budget in (smallest, smallest + more):
         done = tightrope(*run, budget, cache=tmp_path / "cache")
-        assert done.status == 0, done.stdout[:500] + done.stderr
         assert done.peak_together <= budget
         assert done.peak > 0.75 * smallest
         for line, outputs in zip(lines_of(done), wanted, strict=True):
+            if "error" in line:  # Only an item larger than any that the pipeline declares may be refused.
+                assert not shapes and len(outputs["early"]) > 1 and named_budget(line["error"]) > budget
+                continue
             np.testing.assert_allclose(line["outputs"]["y"]["y"], outputs["y"], atol=1e-4)
             assert line["outputs"]["y"]["early"] == outputs["early"].tolist()
