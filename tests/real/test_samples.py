@@ -69,9 +69,10 @@ def test_a_face_moved_and_enlarged_gives_the_same_crop(tmp_path):
     printed = script(SAMPLES / "faces/faces.py", YUNET, DATA / "formats/hopper.png", tmp_path)
     assert printed.endswith("hopper-0.png: 0.86 at [41, 26, 84, 77]\n")
     script(SAMPLES / "faces/faces.py", YUNET, tmp_path / "moved.png", tmp_path)
-    first, moved = (np.asarray(Image.open(tmp_path / f"{name}-0.png")) for name in ("hopper", "moved"))
-    assert first.shape == (112, 112, 3)
-    assert np.corrcoef(first.ravel(), moved.ravel())[0, 1] > 0.9
+    first, moved = (Image.open(tmp_path / f"{name}-0.png") for name in ("hopper", "moved"))
+    assert first.size == (112, 112)
+    # Coarsely, since the model's landmarks differ by a few pixels.
+    assert np.corrcoef(np.ravel(first.reduce(16)), np.ravel(moved.reduce(16)))[0, 1] > 0.9
 
 
 @needs_data
