@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tightrope.runtime.backends.base import Device
 from tightrope.runtime.backends.registry import backend_class, installed_engines
-from tightrope.runtime.models.survey import devices_of
+from tightrope.runtime.models.child import call_in_child
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.units import format_size
+
+
+def _devices_of(engine: str) -> list[Device]:
+    return backend_class(engine).devices()
 
 
 def device_lines() -> Iterator[str]:
     for engine in sorted(installed_engines()):
         try:
-            devices = devices_of(backend_class(engine))  # In a child, since a broken driver can end its process.
+            # In a child, since a broken driver can end its process, and another package's adapter even on import.
+            devices = call_in_child("asking for its devices", _devices_of, engine)
         except TightropeError as error:
             yield f"{engine}: not available: {' '.join(str(error).split())}"
             continue
