@@ -175,6 +175,7 @@ def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
     """The first window, played with the eviction rule that the pools use."""
     graph = plan.graph
     keys = [need.segment.key for need in plan.needs if need.segment]
+    mapped = {need.segment.key for need in plan.needs if need.segment and need.segment.mapped}
     cycle, position = Cycle(keys), 0
     loaded: dict[str, dict[str, tuple[str, int]]] = {place: {} for place in layout.budgets}
     for need in plan.needs:
@@ -196,7 +197,8 @@ def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
         for where, cached in loaded.items():
             firm = sum(layout.fixed[where].values()) + layout.lanes * need.values.get(where, 0)
             while (total := firm + sum(nbytes for _, nbytes in cached.values())) > layout.budgets[where].capacity:
-                idle = (key for key in cached if not need.segment or key != need.segment.key)
+                idle = [key for key in cached if not need.segment or key != need.segment.key]
+                idle = [key for key in idle if key in mapped] or idle
                 if (chosen := victim(idle, [(cycle, position)])) is None:
                     break
                 unloads.append(cached.pop(chosen)[0])

@@ -160,7 +160,7 @@ class Core:
         if key not in self._weights:
             file = program.plan.graph.models[model].source.file
             opened = self._backends[placement.backend].open(file, segment, placement.settings, threads)
-            self._weights[key] = Weights(opened, segment.weight_bytes, partial(program.unloaded, model))
+            self._weights[key] = Weights(opened, segment.weight_bytes, partial(program.unloaded, model), segment.mapped)
         return self._weights[key]
 
     def _close_unused(self) -> None:

@@ -31,6 +31,7 @@ class Weights:
     model: Model
     nbytes: int
     on_unload: Callable[[], None]
+    is_mapped: bool = False
     holders: int = 0
     is_ready: bool = False
     loading: threading.Lock = field(default_factory=threading.Lock)
@@ -99,7 +100,8 @@ class Pool:
         # Estimates are upper bounds, but a library can surprise us. While idle weights remain, they absorb that.
         unexplained = self.measure() - self.fixed - self.used if check_real_use and self.measure else 0
         while self.fixed + self.used + max(0, unexplained) + nbytes > self.capacity:
-            idle = (weights for weights in self.loaded if not weights.holders)
+            idle = [weights for weights in self.loaded if not weights.holders]
+            idle = [weights for weights in idle if weights.is_mapped] or idle  # The others would have to reopen.
             chosen = victim(idle, [(claim.cycle, claim.position) for claim in self.claims])
             # Mapping weights again costs a tenth of what fresh pages do, but weights that were planned to stay do.
             if self.idle_pages and (chosen is None or any(chosen in claim.staying for claim in self.claims)):

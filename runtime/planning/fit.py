@@ -96,13 +96,17 @@ class _Fitter:
     def _widened(self, choice: _Choice) -> _Choice:
         narrow = self.layout(choice)
         has_loops = any(isinstance(step, Loop) for each in self._requests for step in walk(each.priced.graph.steps))
+        spare = {place: budget.capacity - narrow.committed(place) for place, budget in self._budgets.items()}
+        # Weights that are not mapped are slow to load, so where they all fit they get the room first.
+        copied = sum(each.weight_bytes for place, each in self._segments.values() if place == HOST and not each.mapped)
+        if HOST not in choice.resident and copied < min(spare[HOST], narrow.weights[HOST]):
+            spare[HOST] -= copied
 
         def leaves_room(layout: Layout) -> bool:
             # Elements differ in size far more than items do, so loops keep half the room for the large ones.
             return all(
-                (layout.committed(place) - narrow.committed(place)) * (2 if has_loops else 1)
-                <= budget.capacity - narrow.committed(place)
-                for place, budget in self._budgets.items()
+                (layout.committed(place) - narrow.committed(place)) * (2 if has_loops else 1) <= nbytes
+                for place, nbytes in spare.items()
             )
 
         while True:

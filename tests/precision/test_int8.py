@@ -162,12 +162,12 @@ def test_bad_calibration_folders(tmp_path):
     assert "flat.npy" in fault(tmp_path)
 
 
-def test_a_bad_file_is_skipped_and_other_files_give_another_model(tmp_path, caplog):
+def test_a_bad_file_is_skipped_and_other_files_give_another_model(tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))  # Only a first load reads the files.
     (tensors_in(tmp_path / "a") / "cut.npy").write_bytes(b"\x93NUMPY")
     prints = []
     for folder in (tmp_path / "a", tensors_in(tmp_path / "b", seed=3)):
-        spec = graphs.one_model(convolutions()) | {"outputs": {tmp_path.parent.name.replace("-", "_"): "y"}}
-        with Pipeline(spec, precision="int8", calibrate=folder) as pipeline:
+        with Pipeline(graphs.one_model(convolutions()), precision="int8", calibrate=folder) as pipeline:
             prints.append(pipeline.fingerprint())
     assert prints[0] != prints[1]
     assert "calibration skipped 1 of 10 files" in caplog.text
