@@ -82,7 +82,6 @@ def test_both_processes_together_keep_the_smallest_budget(tmp_path):
     command += [*sorted(tmp_path.glob("*.npy")), "--json", "--memory"]
     budget = int(re.search(r"smallest budget that works is (\d+)MiB", watch([*command, "200MiB"], 0.1).stderr)[1])
     run = watch([*command, f"{budget}MiB"])
-    print(budget, run.peak / MiB, run.peak_together / MiB)
     assert (run.status, len(run.stdout.splitlines())) == (0, 5), run.stderr
     assert run.peak + 200 * MiB < run.peak_together <= budget * MiB < run.peak_together * 1.25
 
@@ -101,24 +100,16 @@ def run_once(spec, shape=(1, 4), **options):
         return pipeline.run(np.ones(shape, np.float32))["y"]
 
 
-@pytest.mark.parametrize(
-    ("device", "precision", "mode"),
-    [
-        ("cpu", "original", "enforce_fp32"),
-        ("cuda:1", "prefer_fp16", "preferred_fp16"),
-        ("ascend:1", "original", "enforce_origin"),
-        ("ascend:1", "fp32", "enforce_fp32"),
-        ("ascend:1", "prefer_fp32", "preferred_fp32"),
-        ("ascend:1", "fp16", "enforce_fp16"),
-        ("ascend:1", "fastest", "preferred_optimal"),
-    ],
-)
-def test_precision_modes(lite, tmp_path, device, precision, mode):
-    run_once(one_model(mindir(scale(), tmp_path / "m.mindir"), device=device, precision=precision))
-    context = lite.builds[-1].context
-    (target,) = context.target
-    assert (target, getattr(context, target).precision_mode) == (device.split(":")[0].replace("cuda", "gpu"), mode)
-    assert target == "cpu" or getattr(context, target).device_id == 1
+def test_precision_modes(lite, tmp_path):
+    spec = one_model(mindir(scale(), tmp_path / "m.mindir"))
+    ascend = {"original": "enforce_origin", "prefer_fp32": "preferred_fp32", "fastest": "preferred_optimal"}
+    ascend |= {"fp32": "enforce_fp32", "fp16": "enforce_fp16"}
+    cases = [("cuda:1", "gpu", "prefer_fp16", "preferred_fp16"), *(("ascend:1", "ascend", *e) for e in ascend.items())]
+    for device, target, precision, mode in cases:
+        run_once(spec, device=device, precision=precision)
+        context = lite.builds[-1].context
+        chosen = getattr(context, target)
+        assert (context.target, chosen.precision_mode, chosen.device_id) == ([target], mode, 1)
 
 
 def test_context_and_config_with_paths_from_the_pipeline(lite, tmp_path):

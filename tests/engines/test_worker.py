@@ -121,7 +121,6 @@ def test_large_tensors_of_changing_size_stay_inside_the_budget(tmp_path):
     command += [*sorted(tmp_path.glob("*.npy")), "--json", "--memory"]
     budget = int(re.search(r"smallest budget that works is (\d+)MiB", watch([*command, "99MiB"], 0.1).stderr)[1])
     run = watch([*command, f"{budget}MiB"])
-    print(budget, run.peak / MiB, run.peak_together / MiB)
     assert run.status == 0, run.stderr
     assert run.peak + 64 * MiB < run.peak_together <= budget * MiB
 

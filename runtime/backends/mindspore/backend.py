@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cache as once
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -65,12 +65,9 @@ class MindSporeBackend(DriverBackend):
         npus = list(Path("/dev").glob("davinci[0-9]*"))
         return [*super().devices(), *(Device(f"ascend:{index}") for index in range(len(npus)))]
 
-    @cached_property
+    @property
     def _keeps_tensors(self) -> bool:
-        if not self.device.startswith("ascend"):
-            return False
-        with closing(WorkerLink(self.driver, self.python)) as link:
-            return bool(link.call("start", self.device))
+        return self.device.startswith("ascend") and _has_device_tensors(self.driver, self.python, self.device)
 
     @property
     def tensor_place(self) -> str:
@@ -92,6 +89,12 @@ class MindSporeBackend(DriverBackend):
                     source = call_in_child(f"converting {file.label}", _spelled_out, file.path, Path(folder))
                     link.call("ask_driver", "convert", spec._replace(path=str(source)), str(draft / _CONVERTED))
         return spec._replace(path=str(cache.folder_of("converted", key) / _CONVERTED))
+
+
+@once
+def _has_device_tensors(driver: str, python: str | None, device: str) -> bool:
+    with closing(WorkerLink(driver, python)) as link:
+        return bool(link.call("start", device))
 
 
 def _is_onnx(file: ModelFile) -> bool:

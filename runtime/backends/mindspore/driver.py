@@ -64,9 +64,7 @@ class MindSporeDriver(Driver):
         target.precision_mode = spec.precision
         if self._target != "cpu":
             target.device_id = self.device_id
-        for name in sorted(options.keys() & {"provider", "rank_id"}):
-            if self._target != "ascend":
-                raise DriverError(f"the option `{name}` is for ascend:N, not {self.device}")
+        for name in sorted(options.keys() & {"provider", "rank_id"}) if self._target == "ascend" else ():
             if not hasattr(target, name):
                 raise self._too_old(f"`{name}`")
             setattr(target, name, options[name])
