@@ -53,9 +53,9 @@ def _expose(reference: str, nodes: dict[str, NodeSpec], path: KeyPath, includes:
         above = dict(zip(nodes, [first, *nodes], strict=False))[name]
         nodes[twin] = node.model_copy(update={"wiring": node.wiring or above, "otherwise": None})
         return f"{twin}.value"
-    for where, each in list(includes.items()):
+    for where, deeper in list(includes.items()):
         if where[: len(path) + 1] == (*path, name):
-            includes[(*path, twin, *where[len(path) + 1 :])] = each
+            includes[(*path, twin, *where[len(path) + 1 :])] = deeper
     body = dict(node.nodes)
     outputs = {rest: _expose(rest, body, (*path, twin, "nodes"), includes, node.element)}
     nodes[twin] = node.model_copy(update={"nodes": body, "outputs": outputs, "otherwise": None})
