@@ -59,6 +59,7 @@ class _Recipe:
             memory=setup.budget(document),
             device=setup.device,
             precision=setup.precision,
+            calibrate=setup.calibrate,
             threads=setup.threads,
         )
 
@@ -109,7 +110,7 @@ def _rows(values: Iterable[object]) -> dict[str, Any]:
 
 
 def _portable(value: Any) -> Any:
-    """Without the classes of a Python node, which the driver may not be able to import. It prints the same."""
+    """Without the classes of a user's op, which the driver may not be able to import. It prints the same."""
     if isinstance(value, TightropeError):
         return TightropeError(str(value))
     if isinstance(value, Mapping):

@@ -54,7 +54,7 @@ def connected(address: str) -> Iterator[None]:
 
         try:
             ray.init(address, include_dashboard=False, logging_level=logging.INFO if is_verbose else logging.ERROR)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except Exception as error:  # A slow start raises a bare one.
             raise EngineError(f"cannot reach Ray at {address!r}: {error}") from error
         finally:
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts in its own.

@@ -68,13 +68,13 @@ class _Trace:
 
     def sample(self) -> None:
         """A device's figure is what its pool has on the books."""
-        levels = {f"{place} MiB": pool.fixed + pool.used for place, pool in self._pools.items() if place != HOST}
+        levels = {f"{place} memory": pool.fixed + pool.used for place, pool in self._pools.items() if place != HOST}
         with self._lock:
-            for name, nbytes in {"resident memory MiB": resident_bytes(), **levels}.items():
+            for name, nbytes in {"resident memory": resident_bytes(), **levels}.items():
                 if self._levels.get(name) != nbytes:
                     self._levels[name] = nbytes
                     now = self._microseconds(perf_counter())
-                    self._add(_event("C", name, ts=now, args={"value": round(nbytes / MiB, 3)}))
+                    self._add(_event("C", name, ts=now, args={"MiB": round(nbytes / MiB, 3)}))
 
     def close(self) -> None:
         with self._lock:
