@@ -17,6 +17,7 @@ from tightrope.runtime.planning.fit import output_bytes
 from tightrope.schemas.errors import TightropeError
 
 _END = object()
+_LEAST_AHEAD = 6  # For each lane, so that one slow item does not leave the others idle.
 
 
 class Feed:
@@ -75,7 +76,7 @@ class Feed:
         self._changed.notify_all()
 
     def _wants_more(self) -> bool:
-        return len(self._ahead) < 2 * self._program.lanes * self._program.window
+        return len(self._ahead) < self._program.lanes * max(2 * self._program.window, _LEAST_AHEAD)
 
     def _took(self, entry: Task | TightropeError, input_bytes: int) -> bool:
         """The first always goes: an item's own window pays for its result."""

@@ -152,6 +152,7 @@ class Core:
             pool.most_idle_bytes = layout.lanes * max(plan.claims.get(place, 0) for plan in layout.plans)
             pool.add_fixed(fixed + pool.lent - pool.fixed)
         self.pools[HOST].measure = resident_bytes if self._whole_process else None
+        self.pools[HOST].baseline = 0 if self._whole_process else (self._counted or 0) - self._floor + _HEADROOM_BYTES
 
     def _weights_for(self, program: Program, model: str, segment: Segment, threads: int) -> Weights:
         placement = program.plan.graph.placements[model]

@@ -14,13 +14,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tightrope.runtime.backends.base import Model
-from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.memory.host import give_back, resident_bytes
 from tightrope.runtime.memory.pages import Pages
 from tightrope.runtime.planning.eviction import Cycle, victim
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import KiB, MiB
 
 _CRUMB_BYTES = 512 * KiB  # Freed heap under this is within each lane's fixed allowance.
+_NEAR_BYTES = 3 * MiB
 _THREAD_HEAP_BYTES = 64 * MiB
 
 
@@ -65,6 +66,7 @@ class Pool:
         self.planned = 0  # What the layout needs besides `fixed`.
         self.lanes = 1
         self.measure: Callable[[], int] | None = None  # Real use, where all of it is ours.
+        self.baseline: int | None = None  # The real use that is not ours.
         self.reliefs: list[Callable[[], None]] = []  # Ways to lower `fixed` for a window that is alone.
         self.claims: list[Claim] = []
         self.loaded: dict[Weights, None] = {}
@@ -80,6 +82,13 @@ class Pool:
     @property
     def is_tight(self) -> bool:
         return self.spare < self.lanes * _THREAD_HEAP_BYTES
+
+    def is_really_near(self, nbytes: int) -> bool:
+        """Whether taking this much could bring real use close to the budget. A host program's own growth looks the
+        same, so all that follows from it is tidying the heap."""
+        if self.baseline is None or not self.is_tight:
+            return False
+        return resident_bytes() - self.baseline + nbytes + self.lanes * _NEAR_BYTES > self.capacity
 
     def room(self, staying: frozenset[Weights] = frozenset()) -> int:
         """What nobody has claimed, if these weights are to stay as well. Call it under the ledger's lock."""
@@ -173,11 +182,13 @@ class Claim:
         self._borrowed = 0  # Other weights in hand.
 
     def reserve(self, nbytes: int, *, wait: bool = True) -> None:
+        if nbytes >= _CRUMB_BYTES and self.pool.is_really_near(nbytes):
+            self.settle(surely=True)  # Freed heap may be in pieces too small for this.
         if self.used + nbytes > self._held:
             self._extend(self.used + nbytes + self._borrowed, wait=wait)
             with self.pool.ledger.changed:
                 more = self.used + nbytes - self._held
-                self.pool.make_room(more)
+                self.pool.make_room(more, check_real_use=more >= _CRUMB_BYTES)
                 self.pool.used += more
                 self._held += more
         self.used += nbytes
@@ -226,12 +237,12 @@ class Claim:
                 self.limit = min(self.limit, max(limit, self._held + self._borrowed))
                 self.pool.ledger.changed.notify_all()
 
-    def settle(self) -> None:
+    def settle(self, *, surely: bool = False) -> None:
         """Return what has been freed to the pool, and to the system if the budget is close."""
         freed = self._held - self.used
         is_worth_it = freed > (_CRUMB_BYTES if self.pool.is_tight else _THREAD_HEAP_BYTES)
-        if is_worth_it and self.pool.place == HOST:
-            give_back(freed)
+        if (surely or is_worth_it) and self.pool.place == HOST:
+            give_back(freed + surely * _NEAR_BYTES)
         with self.pool.ledger.changed:
             self.pool.used -= freed
             self._held = self.used

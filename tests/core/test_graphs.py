@@ -299,4 +299,4 @@ def test_map_reads_an_endless_generator_only_a_little_ahead():
     with Pipeline(one_model(scale()), threads=2) as pipeline:
         firsts = [result["y"][0, 0] for result, _ in zip(pipeline.map(endless()), range(50), strict=False)]
     assert firsts == list(range(0, 100, 2))
-    assert taken < 60
+    assert taken < 70

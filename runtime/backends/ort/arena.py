@@ -21,6 +21,7 @@ from tightrope.runtime.memory.host import give_back
 
 USE_ARENA = {"session.use_env_allocators": 1}
 _GRAIN = 256
+_MOST_FIRST_GRAINS = 1024
 
 
 def raise_if_full(error: Exception) -> None:
@@ -84,14 +85,16 @@ class Arena:
         self._session = None
         give_back(nbytes)
         nbytes += -nbytes % _GRAIN
+        first = _GRAIN * min(_MOST_FIRST_GRAINS, 1 + nbytes // 16 // _GRAIN)
         engine = ort()
         # One chunk, since an arena that grows by parts can take many times its need. The first chunk can never be
-        # freed, so that one is a token, and the real one is the first by which the arena grows after a shrink.
+        # freed, so it is just large enough for the crumbs that sessions keep, which would pin the real one. That is the
+        # chunk by which the arena grows after a shrink.
         sizes = {
             "arena_extend_strategy": 0,
-            "initial_chunk_size_bytes": _GRAIN,
+            "initial_chunk_size_bytes": first,
             "initial_growth_chunk_size_bytes": nbytes,
-            "max_mem": _GRAIN + nbytes,
+            "max_mem": first + nbytes,
             "max_dead_bytes_per_chunk": _GRAIN,
         }
         memory = engine.OrtMemoryInfo("Cpu", engine.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, engine.OrtMemType.DEFAULT)
