@@ -136,9 +136,12 @@ def test_a_python_node_cannot_change_what_others_read_and_fails_by_name():
     def spoil(x):
         x[...] = 0
 
-    with Pipeline(
-        {"inputs": {"x": "tensor"}, "nodes": {"twice": call(lambda x: x * 2), "spoiler": call(spoil)}}
-    ) as pipeline, pytest.raises(InputError, match=r"spoiler: ValueError: .*read-only"):
+    with (
+        Pipeline(
+            {"inputs": {"x": "tensor"}, "nodes": {"twice": call(lambda x: x * 2), "spoiler": call(spoil)}}
+        ) as pipeline,
+        pytest.raises(InputError, match=r"spoiler: ValueError: .*read-only"),
+    ):
         pipeline.run(floats(1))
 
 

@@ -23,7 +23,6 @@ from tightrope.schemas.values import Array, type_of
 _KERNEL_CODE_BYTES = 3 * MiB  # Pages of the library that real models touch and a trivial one does not.
 _LEAST_WORK = 256 * KiB
 _UNMEASURED_WORK = 8 * MiB
-_SHARED_WORTH = MiB
 
 
 class _Preparation:
@@ -36,7 +35,6 @@ class _Preparation:
         self._probe_bytes = sum(value.nbytes for value in self._values.values())
         self._work = _LEAST_WORK
         self._seconds = 0.0
-        self._weights: dict[str, int] = {}
         self._notes: dict[str, None] = {}
 
     def facts(self, spans: list[Span], note: str = "") -> ModelFacts:
@@ -51,7 +49,6 @@ class _Preparation:
             outputs={name: type_of(value) for name, value in (self._values or {}).items()},  # type: ignore[misc]
             engine_bytes=_KERNEL_CODE_BYTES,
             seconds=self._seconds,
-            digests=tuple(digest for digest, nbytes in self._weights.items() if nbytes >= _SHARED_WORTH),
             notes=tuple(filter(None, (note, *self._notes))),
         )
 
@@ -69,7 +66,6 @@ class _Preparation:
     def _segment(self, span: Span, part: str) -> Segment:
         settings = self._job.settings
         piece = self._cutter.piece(span, self._types)
-        self._weights |= piece.weights
         key = cache.key_of(piece.digest, self._identity, settings.optimize, settings.options)
         feed = None if self._values is None else [self._values[name] for name in span.inputs]
         source, recipe = self._build(piece, key, part, feed)

@@ -130,11 +130,9 @@ class Cutter:
         content.CopyFrom(model)
         weights = {}
         for tensor in filter(is_external, tensors_in(content.graph)):
-            digest = hashlib.sha256()
-            for chunk in self.skeleton.read(tensor):
-                digest.update(chunk)
-            weights[digest.hexdigest()] = bytes_of(tensor)
-            refer(tensor, digest.hexdigest(), 0, 0)
+            digest = self.skeleton.digest(tensor)
+            weights[digest] = bytes_of(tensor)
+            refer(tensor, digest, 0, 0)
         return Piece(model, hashlib.sha256(content.SerializeToString()).hexdigest(), weights, self.skeleton)
 
 
