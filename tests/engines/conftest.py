@@ -7,8 +7,9 @@ from support.vendors import FAKES
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))
+def passing_cache(tmp_path_factory, monkeypatch):
+    """Shared by these tests, but not kept: what a changed driver measures must not come from an earlier run."""
+    monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path_factory.getbasetemp() / "engines-cache"))
 
 
 @pytest.fixture

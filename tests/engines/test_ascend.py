@@ -55,6 +55,7 @@ def test_two_models_take_turns_in_room_for_one(npu, tmp_path):
 
 def test_device_run_mode_policy_and_a_model_kept_off_the_disk(npu, tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_ACL_DEVICES", "2")
+    monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))
     npu.run_mode = 0
     data = om(scale(), tmp_path / "m.om").read_bytes()
     spec = one_model(data, engine="ascend", cache=False, device="ascend:1", options={"allocation": "normal_only"})

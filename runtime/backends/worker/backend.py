@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import cache as once
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -62,7 +62,7 @@ class DriverBackend(Backend):
         self._connection = Connection(self.driver, self.python, device)
 
     @classmethod
-    def under(cls, python: str) -> type[Self]:
+    def under(cls, python: str) -> type[DriverBackend]:
         """The same engine, in a worker under that interpreter."""
         return _under(cls, python)
 
@@ -253,7 +253,7 @@ def _count_devices(driver: str, python: str | None) -> int:
 
 
 @once
-def _under(backend: type[DriverBackend], python: str) -> Any:
+def _under(backend: type[DriverBackend], python: str) -> type[DriverBackend]:
     return type(backend.__name__, (backend,), {"python": python})
 
 
