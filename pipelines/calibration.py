@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tightrope.cli.items import SUFFIXES
-from tightrope.cli.listing import files_in
+from tightrope.listing import SUFFIXES, files_in
 from tightrope.runtime.models.digests import digest_files
 from tightrope.runtime.precision.collecting import MOST_ITEMS, spread
 from tightrope.schemas.errors import PipelineError

@@ -15,21 +15,12 @@ from typing import Any, NamedTuple
 
 import click
 
-from tightrope.cli.listing import Entry, Listing, files_in, lines_of, path_on
+from tightrope.listing import SUFFIXES, Entry, Listing, files_in, lines_of, path_on
 from tightrope.nodes.imaging import video
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
 from tightrope.schemas.spec import InputSpec
 from tightrope.schemas.units import MiB, format_size
 
-# What a folder is searched for, besides videos. A file that is named directly may have any suffix.
-SUFFIXES = {
-    "image": (
-        *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
-        *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
-    ),
-    "tensor": (".npy", ".pb"),
-    "text": (".txt", ".md"),
-}
 _TEXT_BYTES = 1 * MiB
 _EMPTY = "the list of inputs is empty"
 

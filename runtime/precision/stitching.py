@@ -21,8 +21,10 @@ def _rename(graph: GraphProto, renamed: Callable[[str], str]) -> None:
         node.ClearField("name")
         for inner in subgraphs(node):
             _rename(inner, renamed)
-    for named in (*graph.input, *graph.initializer, *graph.output, *graph.value_info):
-        named.name = renamed(named.name)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = renamed(value.name)
+    for weight in graph.initializer:
+        weight.name = renamed(weight.name)
 
 
 class Stitcher:

@@ -101,7 +101,7 @@ class _Preparation:
             made = self._add(piece.digest, _reader(piece), span.inputs, span.outputs, span.alive_after)
             for name, dtype in zip(span.outputs, made, strict=True):
                 shape = self._shapes[name]
-                sizes = shape and [low if low == high else None for low, high in shape]
+                sizes = None if shape is None else [low if low == high else None for low, high in shape]
                 types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), sizes)
         return self._facts(note)
 

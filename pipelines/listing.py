@@ -16,6 +16,15 @@ from typing import NamedTuple
 
 from tightrope.schemas.errors import InputError
 
+# What a folder is searched for, besides videos. A file that is named directly may have any suffix.
+SUFFIXES = {
+    "image": (
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
+        *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
+    ),
+    "tensor": (".npy", ".pb"),
+    "text": (".txt", ".md"),
+}
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
 _LONGEST_LINE = 1 << 17
 
