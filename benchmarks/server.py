@@ -173,7 +173,7 @@ def send_all(requests, answers, clients, seconds, connect):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path, help="a folder of JPEG files")
-    parser.add_argument("--pipelines", nargs="+", default=["classify", "detect"], help="each with one image input")
+    parser.add_argument("--pipelines", nargs="+", default=["classify", "embed"], help="each with one image input")
     parser.add_argument("--memory", default="384MiB")
     parser.add_argument("--protocol", choices=["http", "grpc"], default="http")
     parser.add_argument("--clients", type=int, default=32)

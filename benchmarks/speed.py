@@ -1,6 +1,6 @@
 """Time `classify` and `ensemble` beside their peers, then `ocr` beside RapidOCR.
 
-Usage: python benchmarks/speed.py DATA [--rounds 5] [--picture docs/speed.svg]
+Usage: python benchmarks/speed.py DATA [--rounds 3] [--picture docs/speed.svg]
 
 DATA holds imagenet/ (photos named by synset, and synsets.txt), scenes/ (other photos, to calibrate on) and ocr/.
 Every contender runs in a process of its own, once a round, in turn. All run the same ONNX files.
@@ -21,9 +21,9 @@ from pathlib import Path
 HERE = Path(__file__).parent
 RESNET, VIT = "hf://timm/resnet50.a1_in1k", "hf://google/vit-base-patch16-224"
 MODELS = {"classify": [RESNET], "ensemble": [RESNET, VIT]}
-PHOTOS = {"classify": 200, "ensemble": 50}
+PHOTOS = {"classify": 100, "ensemble": 40}
 FP32_PEERS = ("usual script", "tuned script", "OpenVINO fp32")
-LATENCY_PHOTOS = 9
+LATENCY_PHOTOS = 7
 GEMM = """
 import time, numpy
 a, seconds = numpy.ones((3000, 3000), numpy.float32), []
@@ -94,10 +94,10 @@ def measure(pipeline, models, chosen, photos, rounds, scratch):
                 run(job | {"mode": "latency", "photos": photos[:1]})
                 continue
             few = contender == "by_hand"
-            figures = run(job | {"mode": "throughput", "photos": photos[: 8 if few else None]})
+            figures = run(job | {"mode": "throughput", "photos": photos[: 4 if few else None]})
             figures |= run(job | {"mode": "latency", "photos": photos[: 2 if few else LATENCY_PHOTOS]})
             rounds_of[name].append(figures)
-            print(f"{pipeline} round {number}: {name} {figures['per_second']:.2f}/s", file=sys.stderr)
+            print(f"{pipeline} round {number}: {name} {figures | {'answers': None}}", file=sys.stderr)
     return rounds_of
 
 
@@ -163,8 +163,8 @@ def draw(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--photos", type=int, help="instead of 200 for classify and 50 for ensemble")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--photos", type=int, help="instead of 100 for classify and 40 for ensemble")
     parser.add_argument("--pipelines", nargs="+", default=[*MODELS, "ocr"], choices=[*MODELS, "ocr"])
     parser.add_argument("--only", nargs="+", metavar="CONTENDER")
     parser.add_argument("--picture", type=Path, help="draw speed against memory")

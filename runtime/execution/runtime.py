@@ -89,7 +89,8 @@ class Core:
                 raise PipelineError("the runtime is closed")
             self._counted = 0 if self._counted == 0 else outside_before
             added = {Program(self._refuse): Blueprint(graph, wishes, self.machine) for graph, wishes in graphs}
-            check_places(self.stated, self._backends.values(), (engine for engine, _ in self._backends))
+            engines = (use.source.engine for graph, _ in graphs for use in graph.models.values())
+            check_places(self.stated, self._backends.values(), engines)
             blueprints = self._blueprints | added
             with self.scheduler.paused():
                 start = partial(self._start, list(added.values()))

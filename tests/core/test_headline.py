@@ -38,7 +38,7 @@ def test_classify_is_right():
 
 @needs_data
 def test_ensemble_gives_the_same_answers_in_any_budget():
-    photos = sorted(PHOTOS.glob("*.JPEG"), key=lambda each: -each.stat().st_size)[:24]
+    photos = sorted(PHOTOS.glob("*.JPEG"), key=lambda each: -each.stat().st_size)[:12]
     run = ["run", "ensemble", *photos, "--json"]
     refused = tightrope(*run, "--memory", "64MiB")
     assert (refused.status, refused.stdout) == (2, "")

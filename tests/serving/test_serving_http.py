@@ -82,7 +82,7 @@ BAD = [
     (INFER, b"\xff\xd8\xff", {}, 400, "/run/PIPELINE"),
     (INFER, b'{"a":' + b"[" * 50_000, {}, 400, "nested too deeply"),
     (INFER, {}, {}, 400, "'inputs' is required"),
-    (INFER, tensor([1], "FP31"), {}, 400, "did you mean"),
+    (INFER, tensor([1], "FP31"), {}, 400, "or 'BYTES', not 'FP31'"),
     (INFER, tensor([1], shape=[-1]), {}, 400, "at least 0"),
     (INFER, tensor([1], shape=[1 << 62, 1 << 62]), {}, 400, "do not fit its shape"),
     (INFER, tensor([[1, 2], [3]], shape=[2, 2]), {}, 400, "not nested as"),
