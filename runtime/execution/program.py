@@ -21,6 +21,7 @@ Phase = tuple[Call, ...] | Infer | Copy | Loop
 Observer = Callable[[str, str, float, float], None]
 
 _LOAD_SHARE = 0.02  # Windows widen until loading takes no more of their time than this.
+_SHORT_SECONDS = 0.8  # Swapping also costs page faults, which are not timed, so shorter windows widen anyway.
 _SLOW_BYTES_PER_SECOND = 3e9  # Mapping pages that are in the page cache is several times faster.
 _LONELY_WINDOWS = 3
 _QUICK_SECONDS = 0.02
@@ -143,5 +144,5 @@ class Program:
             stats.load_seconds += tally.load_seconds
             if self._windows > self.lanes:  # The first windows also open the sessions.
                 self.reads_ahead |= tally.load_bytes < tally.load_seconds * _SLOW_BYTES_PER_SECOND
-                if rows >= self.window and tally.load_seconds > _LOAD_SHARE * seconds:
+                if rows >= self.window and (seconds < _SHORT_SECONDS or tally.load_seconds > _LOAD_SHARE * seconds):
                     self.window = min(self.plan.pace.window, 2 * self.window)

@@ -19,7 +19,7 @@ from tightrope.runtime.execution.scheduler import Scheduler
 from tightrope.runtime.memory.host import give_back, resident_bytes, usable_bytes
 from tightrope.runtime.memory.pool import Ledger, Pool, Weights
 from tightrope.runtime.memory.workspace import Workspace
-from tightrope.runtime.planning.fit import leanest
+from tightrope.runtime.planning.fit import WORK, leanest
 from tightrope.runtime.planning.graph import BackendKey, Call, Graph, walk
 from tightrope.runtime.planning.place import Wishes
 from tightrope.runtime.planning.plan import Budget, Layout
@@ -148,6 +148,7 @@ class Core:
         for place, pool in self.pools.items():
             fixed = sum(layout.fixed[place].values())
             pool.capacity, pool.lanes = layout.allowance(place), layout.lanes
+            pool.keeps_weights, pool.work = place in layout.resident, layout.fixed[place].get(WORK, 0)
             pool.planned = layout.committed(place) - fixed
             fixed += sum(map(layout.extra_ram, layout.budgets)) if place == HOST and HOST in self.stated else 0
             pool.most_idle_bytes = layout.lanes * max(plan.claims.get(place, 0) for plan in layout.plans)

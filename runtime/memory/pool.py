@@ -64,6 +64,8 @@ class Pool:
         self.fixed = 0
         self.lent = 0  # The part of `fixed` that is outside the layout: queued inputs, and the state of streams.
         self.planned = 0  # What the layout needs besides `fixed`.
+        self.work = 0  # The part of `fixed` that may not have been touched yet.
+        self.keeps_weights = False
         self.lanes = 1
         self.measure: Callable[[], int] | None = None  # Real use, where all of it is ours.
         self.baseline: int | None = None  # The real use that is not ours.
@@ -81,7 +83,15 @@ class Pool:
 
     @property
     def is_tight(self) -> bool:
-        return self.spare < self.lanes * _THREAD_HEAP_BYTES
+        """Where weights are swapped, they fill whatever is spare."""
+        return not self.keeps_weights or self.spare < self.lanes * _THREAD_HEAP_BYTES
+
+    def can_spare_freed_heap(self) -> bool:
+        """Heap that is given back must be faulted in again, which costs a small model a fifth of its speed."""
+        if not self.is_tight:
+            return True
+        still_to_come = self.planned + self.work - _bytes_of(list(self.loaded))
+        return self.keeps_weights and self.baseline is not None and not self.is_really_near(still_to_come)
 
     def is_really_near(self, nbytes: int) -> bool:
         """Whether taking this much could bring real use close to the budget. A host program's own growth looks the
@@ -240,7 +250,7 @@ class Claim:
     def settle(self, *, surely: bool = False) -> None:
         """Return what has been freed to the pool, and to the system if the budget is close."""
         freed = self._held - self.used
-        is_worth_it = freed > (_CRUMB_BYTES if self.pool.is_tight else _THREAD_HEAP_BYTES)
+        is_worth_it = freed > _THREAD_HEAP_BYTES or (freed > _CRUMB_BYTES and not self.pool.can_spare_freed_heap())
         if (surely or is_worth_it) and self.pool.place == HOST:
             give_back(freed + surely * _NEAR_BYTES)
         with self.pool.ledger.changed:
