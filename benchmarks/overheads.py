@@ -76,7 +76,7 @@ def storage(photos):
             return len(photos) / seconds(lambda: list(pipeline.map(photos))), read_bytes() - before
 
     assert mapping.can_drop_pages()
-    pairs = [(rate(unload_and_evict), rate(unload)) for _ in range(3)]
+    pairs = [(rate(unload_and_evict), rate(unload)) for _ in range(2)]
     ratio = statistics.median(slow[0] / warm[0] for slow, warm in pairs)
     read = pairs[0][0][1] / 2**20 / len(photos)
     print(f"with weights evicted after each use, map keeps {ratio:.2f} of its speed, reading {read:.0f} MiB a photo")
@@ -88,4 +88,4 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", default=["call", "planning", "storage"])
     arguments = parser.parse_args()
     for name in arguments.only:
-        globals()[name](sorted(arguments.photos.glob("*.JPEG"))[:48])
+        globals()[name](sorted(arguments.photos.glob("*.JPEG"))[:40])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
 from tightrope.runtime.backends.base import Backend
@@ -29,6 +31,7 @@ SEGMENT_BYTES = 10 * MiB
 _CHILD_BYTES = 80 * MiB  # The prepare child, before it holds any weights.
 _DRIVER_BYTES = 128 * MiB  # What reaching a device adds to that.
 _COPIES_WHILE_PREPARING = 3  # The weights as given, optimised and packed.
+_ROOM_TO_TRY_AGAIN = 170 * MiB  # If a whole model does not fit after all, it is cut with the engines already loaded.
 _log = logging.getLogger("tightrope")
 
 
@@ -41,8 +44,15 @@ class _Job(NamedTuple):
     nbytes: int  # About what its child will take.
 
 
-def _may_be_cut(use: ModelUse) -> bool:
-    return use.spec.variant == "auto" and use.source.signature.weight_bytes > SEGMENT_BYTES * 5 // 4
+class Cut(Enum):
+    """Which models are cut: those with more bytes of weights than this."""
+
+    NONE = math.inf
+    LARGE = 32 * MiB
+    ALL = SEGMENT_BYTES * 5 // 4
+
+    def takes(self, use: ModelUse) -> bool:
+        return use.spec.variant == "auto" and use.source.signature.weight_bytes > self.value
 
 
 class Blueprint:
@@ -55,7 +65,7 @@ class Blueprint:
         self.threads = wishes.threads or cpu.threads or len(self.cores) or usable_cores()
         self.backends = {each.backend: backend_for(each.backend) for each in self.graph.placements.values()}
         self.digests = {model: content_digest(graph.models[model].source) for model in self.graph.placements}
-        self._requests: dict[bool, Request] = {}
+        self._requests: dict[Cut, Request] = {}
         self._has_warned = False
 
     def weight_bytes(self, place: str) -> dict[str, int]:
@@ -66,16 +76,21 @@ class Blueprint:
             if placement.place == place
         }
 
+    def has_middling_models(self) -> bool:
+        """Whether cutting only the large models differs both from cutting all and from cutting none."""
+        uses = [self.graph.models[model] for model in self.digests]
+        return 0 < sum(map(Cut.LARGE.takes, uses)) < sum(map(Cut.ALL.takes, uses))
+
     def shareable(self) -> dict[str, ModelFile]:
         """By digest, the models whose segments another could have too."""
         uses = {digest: self.graph.models[model] for model, digest in self.digests.items()}
         return {
             digest: use.source.file
             for digest, use in uses.items()
-            if _may_be_cut(use) and use.source.engine == DEFAULT_ENGINE and use.source.file.path
+            if Cut.ALL.takes(use) and use.source.engine == DEFAULT_ENGINE and use.source.file.path
         }
 
-    def request(self, *, cut: bool, room: Callable[[], int]) -> Request:
+    def request(self, *, cut: Cut, room: Callable[[], int]) -> Request:
         """`room` is what a prepare child may take. Raises TooLargeToPrepare if whole models would take more."""
 
         def facts_for(model: str, probes: Mapping[str, Probe]) -> ModelFacts:
@@ -88,19 +103,19 @@ class Blueprint:
             self._requests[cut] = Request(price(self.graph, facts_for), self.threads)
         return self._requests[cut]
 
-    def _job(self, model: str, probes: Mapping[str, Probe], cut: bool) -> _Job:
+    def _job(self, model: str, probes: Mapping[str, Probe], cut: Cut) -> _Job:
         use, placement = self.graph.models[model], self.graph.placements[model]
         weights = use.source.signature.weight_bytes
         if use.spec.variant == "cut":
             segment_bytes: int | None = max(1, min(SEGMENT_BYTES, weights // 4))
         else:
-            segment_bytes = SEGMENT_BYTES if cut and _may_be_cut(use) else None
+            segment_bytes = SEGMENT_BYTES if cut.takes(use) else None
         backend, job = self.backends[placement.backend], Job(use.source.file, placement.settings, probes, segment_bytes)
         needed = _CHILD_BYTES + _COPIES_WHILE_PREPARING * (segment_bytes or weights) if backend.needs_child else 0
         needed += _DRIVER_BYTES if needed and placement.place != HOST else 0
         return _Job((backend, job, self.digests[model]), needed)
 
-    def _prepare_together(self, cut: bool, room: Callable[[], int]) -> None:
+    def _prepare_together(self, cut: Cut, room: Callable[[], int]) -> None:
         """Several at once, if they fit with room to spare. Their inputs are guessed from what the models declare; where
         that was wrong, the model is measured again."""
         jobs: list[_Job] = []
@@ -118,17 +133,18 @@ class Blueprint:
         if at_once > 1:
             prepare_together([job.arguments for job in jobs], at_once)
 
-    def _facts(self, model: str, probes: Mapping[str, Probe], cut: bool, room: Callable[[], int]) -> ModelFacts:
+    def _facts(self, model: str, probes: Mapping[str, Probe], cut: Cut, room: Callable[[], int]) -> ModelFacts:
         job = self._job(model, probes, cut)
         if facts := cached_facts(*job.arguments):
             return facts
-        if job.nbytes and job.nbytes > room():
-            if _may_be_cut(self.graph.models[model]) and not cut:
-                raise TooLargeToPrepare
-            if not self._has_warned:
-                self._has_warned = True
-                _log.warning(
-                    "preparing may pass the budget by about %s, this once; `tightrope prepare` can do it beforehand",
-                    format_size(job.nbytes - room()),
-                )
+        use = self.graph.models[model]
+        is_optional = Cut.ALL.takes(use) and not cut.takes(use)
+        if job.nbytes and is_optional and max(job.nbytes, _ROOM_TO_TRY_AGAIN) > room():
+            raise TooLargeToPrepare
+        if job.nbytes and job.nbytes > room() and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "preparing may pass the budget by about %s, this once; `tightrope prepare` can do it beforehand",
+                format_size(job.nbytes - room()),
+            )
         return prepare(*job.arguments)

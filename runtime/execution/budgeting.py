@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tightrope.nodes.intake import Intake, TakeImage
-from tightrope.runtime.execution.blueprint import Blueprint, TooLargeToPrepare
+from tightrope.runtime.execution.blueprint import Blueprint, Cut, TooLargeToPrepare
 from tightrope.runtime.models.digests import weight_digests
 from tightrope.runtime.planning.fit import WORK, Request, fit, leanest
 from tightrope.runtime.planning.graph import Call
@@ -21,6 +21,7 @@ from tightrope.schemas.units import MiB, format_size
 _JITTER_BYTES = 2 * MiB  # The floor is measured, and differs a little from one process to the next.
 _ENGINE_BYTES = 32 * MiB  # A guess at what starting an engine adds, used only to skip preparing in vain.
 _ROUNDS = 8
+_WIDE_WINDOW = 6
 
 
 def with_margin(nbytes: int, place: str) -> int:
@@ -34,21 +35,22 @@ def choose_layout(
     room: Callable[[], int],
     start: Callable[[], Mapping[str, Budget]],
 ) -> Layout:
-    """Whole models if they can all stay loaded, and otherwise cut ones.
+    """Whole models if they can all stay loaded; or else the large ones cut, if that leaves room; or else all.
 
     `start` loads the engines and measures the floors. It is put off, so that preparing has that memory too.
     """
-    whole = None
     could_stay = all(_could_stay(blueprints, place, capacity, room) for place, capacity in capacities.items())
-    if could_stay and not _share_weights(blueprints):
+    coarser = [Cut.NONE] * could_stay + [Cut.LARGE] * any(each.has_middling_models() for each in blueprints)
+    fallback = None
+    for level in coarser if coarser and not _share_weights(blueprints) else ():
         with suppress(TooLargeToPrepare):
-            whole = [each.request(cut=False, room=room) for each in blueprints]
-    layout = fit(whole, start()) if whole else None
-    if layout and layout.resident >= layout.budgets.keys() and layout.lanes == max(p.threads for p in layout.plans):
-        return layout
-    cut = [each.request(cut=True, room=room) for each in blueprints]
+            layout = fit([each.request(cut=level, room=room) for each in blueprints], start())
+            if layout and _is_roomy(layout, may_swap=level is Cut.LARGE):
+                return layout
+            fallback = layout or fallback
+    cut = [each.request(cut=Cut.ALL, room=room) for each in blueprints]
     budgets = start()
-    if layout := fit(cut, budgets) or (fit(whole, budgets) if whole else None):
+    if layout := fit(cut, budgets) or fallback:
         return layout
     lean = leanest(cut, budgets)
     place = next(place for place, budget in budgets.items() if lean.committed(place) > budget.capacity)
@@ -57,6 +59,12 @@ def choose_layout(
     what = "this pipeline" if len(blueprints) == 1 else f"these {len(blueprints)} pipelines"
     message = f"{format_size(budgets[place].capacity)}{where} is too little for {what}"
     raise BudgetError(f"{message}; the smallest budget that works is {format_size(smallest)}", smallest, place)
+
+
+def _is_roomy(layout: Layout, *, may_swap: bool) -> bool:
+    stays = layout.resident >= layout.budgets.keys()
+    swaps_cheaply = may_swap and all(plan.pace.window >= _WIDE_WINDOW for plan in layout.plans)
+    return (stays or swaps_cheaply) and layout.lanes == max(plan.threads for plan in layout.plans)
 
 
 def _could_stay(blueprints: Sequence[Blueprint], place: str, capacity: int, room: Callable[[], int]) -> bool:

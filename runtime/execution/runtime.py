@@ -11,7 +11,7 @@ from functools import partial
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import backend_class
-from tightrope.runtime.execution.blueprint import SEGMENT_BYTES, Blueprint
+from tightrope.runtime.execution.blueprint import SEGMENT_BYTES, Blueprint, Cut
 from tightrope.runtime.execution.budgeting import choose_layout, refuse_item, with_margin
 from tightrope.runtime.execution.machine import ThisMachine, check_places
 from tightrope.runtime.execution.program import Program
@@ -184,7 +184,7 @@ class Core:
         """By place, the least that would run all these pipelines. It may have to prepare their models cut."""
         with self._changing:
             assert self.layout
-            cut = [each.request(cut=True, room=self.room_to_prepare) for each in self._blueprints.values()]
+            cut = [each.request(cut=Cut.ALL, room=self.room_to_prepare) for each in self._blueprints.values()]
             lean = leanest(cut, self.layout.budgets)
             return {place: with_margin(lean.committed(place), place) for place in lean.budgets}
 

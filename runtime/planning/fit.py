@@ -18,7 +18,7 @@ from tightrope.schemas.units import KiB, MiB
 WORK = "work memory"
 _WIDEST = Pace(window=32, width=128)
 _LANE_BYTES = MiB  # A thread's stack, and the crumbs in its heap.
-_HOLE_BYTES, _MOST_HOLES = MiB, 4  # What waiting rows strand in the heap, between the buffers of later ones.
+_HOLE_BYTES, _MOST_HOLES = 512 * KiB, 8  # What waiting rows strand in the heap, between the buffers of later ones.
 _SOLO_ROOM_BYTES = 16 * MiB  # In a lane with less, a wider window gains more than a second set of sessions.
 _THREAD_BYTES = 32 * KiB
 _MOST_QUEUE_BYTES = 64 * MiB
@@ -80,7 +80,7 @@ class _Fitter:
         if lanes > 1 and (HOST in choice.resident or spare > lanes * _SOLO_ROOM_BYTES):
             choice = self._improved(choice, replace(choice, has_solo=True))
         spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
-        choice = self._widened(replace(choice, queue_bytes=min(spare // 16, _MOST_QUEUE_BYTES)))
+        choice = self._widened(replace(choice, queue_bytes=min(spare // 32, _MOST_QUEUE_BYTES)))
         return self.layout(choice)
 
     def _lane_counts(self) -> Iterator[int]:

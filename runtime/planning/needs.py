@@ -83,8 +83,8 @@ class _Block:
             after = scaled(segment.carry_bytes, facts, fed)
             if index == len(facts.segments) - 1:
                 after = max(after, batch * self._bytes(step.writes).total())
-            # What a run is done with is kept for reuse by the next segment. Splitting a batch copies its outputs.
-            carried = runs * (before + after) + (after if use.spec.batch else 0)
+            # While one run is on, the others have either not begun or are done. Splitting a batch copies its outputs.
+            carried = (runs - 1) * max(before, after) + before + after * (2 if use.spec.batch else 1)
             live = self.live - done_with if index > last_reader_of_inputs(step, use, facts) else self.live
             values = self._all_rows(live) + Counter({placement.tensor_place: carried})
             if placement.ends_on_host:  # The joined inputs or outputs, a driver's copy of them, and the parted outputs.
