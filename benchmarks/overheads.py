@@ -1,6 +1,6 @@
 """Tightrope's own costs: a call, planning, and storage that is slow.
 
-Usage: python benchmarks/overheads.py PHOTOS [--only call planning storage]
+Usage: python benchmarks/overheads.py PHOTOS [--only storage call planning]
 """
 
 import argparse
@@ -70,7 +70,8 @@ def storage(photos):
 
     def rate(unloader):
         CpuModel.unload = unloader
-        with Pipeline.load("ensemble", runtime=Runtime("192MiB", whole_process=True)) as pipeline:
+        with Runtime("192MiB", whole_process=True) as runtime:
+            pipeline = Pipeline.load("ensemble", runtime=runtime)
             list(pipeline.map(photos[:8]))
             before = read_bytes()
             return len(photos) / seconds(lambda: list(pipeline.map(photos))), read_bytes() - before
@@ -85,7 +86,7 @@ def storage(photos):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--only", nargs="+", default=["call", "planning", "storage"])
+    parser.add_argument("--only", nargs="+", default=["storage", "call", "planning"])
     arguments = parser.parse_args()
     for name in arguments.only:
         globals()[name](sorted(arguments.photos.glob("*.JPEG"))[:40])
