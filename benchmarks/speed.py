@@ -143,20 +143,16 @@ def draw(results, path):
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tightrope", "font.size": 9}
     figure, axes = plt.subplots(1, len(results), figsize=(5 * len(results), 3.6), layout="constrained", squeeze=False)
     for plot, (pipeline, rounds_of) in zip(axes[0], results.items(), strict=True):
-        points = {name: (middle(r, "peak_mib"), middle(r, "per_second")) for name, r in rounds_of.items()}
-        right, top = (1.3 * max(each[axis] for each in points.values()) for axis in (0, 1))
-        labelled = []
-        for name, (x, y) in sorted(points.items(), key=lambda each: each[1][1]):
+        for (name, rounds), marker in zip(rounds_of.items(), "oosss^^Dv", strict=False):
             colour = "#c2410c" if name.startswith("Tightrope") else "#475569"
-            height = max([y, *(taken + top * 0.045 for near, taken in labelled if abs(near - x) < right * 0.3)])
-            labelled.append((x, height))
-            plot.scatter(x, y, color=colour, s=24)
-            line = {"arrowstyle": "-", "color": colour, "linewidth": 0.4}
-            plot.annotate(name, (x, y), (x + right * 0.03, height), color=colour, va="center", arrowprops=line)
-        plot.set(
-            title=pipeline, xlabel="peak resident memory, MiB", ylabel="images a second", xlim=(0, right), ylim=(0, top)
-        )
+            peak = max(each["peak_mib"] for each in rounds)
+            plot.scatter(peak, middle(rounds, "per_second"), color=colour, marker=marker, s=36, label=name)
+        plot.set(title=pipeline, xlabel="peak resident memory, MiB", ylabel="images a second")
+        plot.set_xlim(left=0)
+        plot.set_ylim(bottom=0)
         plot.spines[["top", "right"]].set_visible(False)
+    handles = sorted(zip(*plot.get_legend_handles_labels(), strict=True), key=lambda each: each[1])
+    figure.legend(*zip(*handles, strict=True), loc="outside right center", frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else {})
 
 
