@@ -143,7 +143,7 @@ def draw(results, path):
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tightrope", "font.size": 9}
     figure, axes = plt.subplots(1, len(results), figsize=(5 * len(results), 3.6), layout="constrained", squeeze=False)
     for plot, (pipeline, rounds_of) in zip(axes[0], results.items(), strict=True):
-        for (name, rounds), marker in zip(rounds_of.items(), "oosss^^Dv", strict=False):
+        for (name, rounds), marker in zip(rounds_of.items(), "oossP^^Dv", strict=False):
             colour = "#c2410c" if name.startswith("Tightrope") else "#475569"
             peak = max(each["peak_mib"] for each in rounds)
             plot.scatter(peak, middle(rounds, "per_second"), color=colour, marker=marker, s=36, label=name)
