@@ -106,7 +106,7 @@ class Window:
         cause = str(error) if isinstance(error, TightropeError) else f"{type(error).__name__}: {error}"
         failure = (EngineError if isinstance(error, EngineError) else InputError)(f"{name}: {cause}")
         # The cause is for debugging, but its frames would keep tensors alive that are counted as freed.
-        failure.__cause__ = None if isinstance(error, TightropeError) else _without_locals(error)
+        failure.__cause__ = None if isinstance(error, TightropeError) else _without_frames(error)
         task.fail(failure)
 
     def keep(self, row: Row, slot: int, value: Any) -> None:
@@ -226,6 +226,9 @@ class Window:
             del chunk, inner
 
 
-def _without_locals(error: Exception) -> Exception:
-    traceback.clear_frames(error.__traceback__)
+def _without_frames(error: Exception) -> Exception:
+    """Its traceback as text. Even a cleared frame keeps its callers alive, and with them the whole window."""
+    text = "".join(traceback.format_exception(error))
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    error.add_note(text)
     return error
