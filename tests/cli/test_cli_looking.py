@@ -17,7 +17,7 @@ from support.strict_engine import WIDTH, strict_model
 from tightrope import Pipeline
 from tightrope.reports.measured import planned_and_measured
 from tightrope.reports.trace import tracing
-from tightrope.runtime.execution.blueprint import Blueprint
+from tightrope.runtime.execution.blueprint import Blueprint, Cut
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and /dev/full")
 
@@ -76,7 +76,7 @@ def test_stats_go_to_stderr_and_cut_no_model(tightrope, monkeypatch):
     cuts, real = [], Blueprint.request
     monkeypatch.setattr(Blueprint, "request", lambda self, **given: cuts.append(given["cut"]) or real(self, **given))
     done = tightrope.here("run", "negate.yaml", "x.npy", "x.npy", "--json", "--stats", "--threads", "1")
-    assert (len(done.lines), cuts) == (2, [False])
+    assert (len(done.lines), cuts) == (2, [Cut.NONE])
     for row in (r"items +2", r"peak on host +\S+iB +\S+iB", r"loads of neg +once +1,", r"copies +0 +0", r"y .* ms an"):
         assert re.search(f"^{row}", done.err, re.MULTILINE), done.err
 
