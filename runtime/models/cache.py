@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tightrope.schemas.errors import EngineError
 
+MODEL_FILE, WEIGHTS_FILE = "model.onnx", "model.bin"  # In an entry that holds a segment.
 _LAYOUT = "v1"
 _SEAL = "seal.json"
 

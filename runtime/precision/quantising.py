@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto, helper, version_converter
 
 from tightrope.runtime.backends.identity import cpu_identity
-from tightrope.runtime.backends.ort.engine import cpu_session, ort, session_options
+from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, session_options
 from tightrope.runtime.memory.host import give_back, usable_cores
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.onnx.pieces import Cutter, Span
@@ -28,7 +28,6 @@ from tightrope.schemas.units import MiB
 
 _PER_CHANNEL_OPSET = 13
 _FREED_BYTES = 32 * MiB
-_UNPACKED = {"session.disable_prepacking": 1}
 _KEPT_APART = {"MatMulAddFusion"}  # The quantiser takes a MatMul in more cases than it does a Gemm.
 
 
@@ -71,13 +70,13 @@ class _Quantiser:
         """Folds constants, and normalisations into their convolutions."""
         piece = self._cutter.piece(span, self._types)
         opset = next(each.version for each in piece.model.opset_import if each.domain in ("", "ai.onnx"))
-        source = piece.write(self._scratch, "source")
+        source = piece.write(self._scratch)
         if opset < _PER_CHANNEL_OPSET:
             onnx.save(
                 version_converter.convert_version(onnx.load(source, load_external_data=False), _PER_CHANNEL_OPSET),
                 source,
             )
-        saving = {"session.optimized_model_external_initializers_file_name": "segment.bin", **_UNPACKED}
+        saving = {"session.optimized_model_external_initializers_file_name": "segment.bin", **UNPACKED}
         options = session_options("basic", 1, saving)
         options.optimized_model_filepath = str(self._path)
         session = ort().InferenceSession(
@@ -116,7 +115,7 @@ class _Quantiser:
         watching = onnx.ModelProto.FromString(model.SerializeToString())
         watch(watching.graph, watched)
         onnx.save(watching, path := self._scratch / "watching.onnx")
-        options = session_options("none", usable_cores(), _UNPACKED)
+        options = session_options("none", usable_cores(), UNPACKED)
         options.execution_order = ort().ExecutionOrder.PRIORITY_BASED  # As written, so that tensors die early.
         session = cpu_session(str(path), options)
 

@@ -170,7 +170,7 @@ class _Preparation:
 
 
 def _reader(piece: Piece) -> Callable[[Path], Any]:
-    return lambda scratch: core().read_model(piece.write(scratch, MODEL_STEM))
+    return lambda scratch: core().read_model(piece.write(scratch))
 
 
 def _save(read: Callable[[Path], Any], shapes: Sequence[_Shape], folder: Path) -> None:

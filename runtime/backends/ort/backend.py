@@ -22,6 +22,8 @@ from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.units import KiB
 
+_PREPARED_VERSION = 2  # Raise it when preparing would give other files or facts.
+
 
 class OrtBackend(Backend):
     def __new__(cls, device: str) -> OrtBackend:
@@ -65,7 +67,8 @@ class OrtBackend(Backend):
         return facts
 
     def identity(self) -> str:
-        return cache.key_of(package_identity("onnxruntime"), cpu_identity(), mapping.can_drop_pages())
+        machine = (package_identity("onnxruntime"), cpu_identity(), mapping.can_drop_pages())
+        return cache.key_of(_PREPARED_VERSION, *machine)
 
     def start(self) -> None:
         self.resize_work(KiB)

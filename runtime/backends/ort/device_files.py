@@ -10,10 +10,10 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from tightrope.runtime.backends.ort.engine import cpu_session, session_options
-from tightrope.runtime.backends.ort.model import MODEL_STEM
+from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, session_options
+from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.models.onnx.pieces import Piece
-from tightrope.runtime.models.onnx.skeleton import is_external
+from tightrope.runtime.models.onnx.skeleton import is_external, offset_of
 from tightrope.schemas.dtypes import FROM_ONNX
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Settings
@@ -28,12 +28,12 @@ def has_halves(model: onnx.ModelProto) -> bool:
 
 
 def write(piece: Piece, folder: Path, settings: Settings, *, halve: bool, lift: bool) -> Lifted:
-    path = folder / f"{MODEL_STEM}.onnx"
+    path = folder / MODEL_FILE
     # Weights that become inputs cannot be folded later. The CPU would widen float16 while it folded them.
     if (lift or halve) and settings.optimize != "none" and not has_halves(piece.model):
         _write_folded(piece, folder, settings)
     else:
-        piece.write(folder, MODEL_STEM)
+        piece.write(folder)
     if halve:
         _halve(path)
     return _lift(path) if lift else []
@@ -43,16 +43,16 @@ def _write_folded(piece: Piece, folder: Path, settings: Settings) -> None:
     scratch = folder / "source"
     scratch.mkdir()
     saving = {
-        "session.optimized_model_external_initializers_file_name": f"{MODEL_STEM}.bin",
-        "session.disable_prepacking": 1,
+        "session.optimized_model_external_initializers_file_name": WEIGHTS_FILE,
+        **UNPACKED,
     }
     options = session_options("basic", 1, {**settings.options, **saving})
-    options.optimized_model_filepath = str(folder / f"{MODEL_STEM}.onnx")
-    source = piece.write(scratch, MODEL_STEM)
+    options.optimized_model_filepath = str(folder / MODEL_FILE)
+    source = piece.write(scratch)
     try:
         cpu_session(str(source), options)
     except Exception:  # It may have operators that only the device knows.
-        piece.write(folder, MODEL_STEM)
+        piece.write(folder)
     shutil.rmtree(scratch)
 
 
@@ -67,7 +67,7 @@ def _halve(path: Path) -> None:
     except Exception as error:
         raise EngineError(f"it cannot be converted to fp16: {error}") from None
     path.with_suffix(".bin").unlink(missing_ok=True)
-    onnx.save(model, path, save_as_external_data=True, location=f"{MODEL_STEM}.bin")
+    onnx.save(model, path, save_as_external_data=True, location=WEIGHTS_FILE)
 
 
 def _lift(path: Path) -> Lifted:
@@ -76,8 +76,7 @@ def _lift(path: Path) -> Lifted:
     taken = {each.name for each in (*graph.input, *graph.output)}
     for index, weight in reversed(list(enumerate(graph.initializer))):
         if is_external(weight) and weight.data_type in _LIFTABLE and weight.name not in taken:
-            offset = next((int(entry.value) for entry in weight.external_data if entry.key == "offset"), 0)
-            lifted.append((weight.name, FROM_ONNX[weight.data_type], list(weight.dims), offset))
+            lifted.append((weight.name, FROM_ONNX[weight.data_type], list(weight.dims), offset_of(weight)))
             graph.input.append(helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
             del graph.initializer[index]
     path.write_bytes(model.SerializeToString())

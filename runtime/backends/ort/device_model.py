@@ -15,8 +15,8 @@ import numpy as np
 from tightrope.runtime.backends.base import Caller, Model
 from tightrope.runtime.backends.ort.device import Connection, Tensor
 from tightrope.runtime.backends.ort.engine import run_options, session_options
-from tightrope.runtime.backends.ort.model import MODEL_STEM
 from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.schemas.dtypes import FROM_ONNX
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Settings
@@ -57,7 +57,7 @@ class DeviceModel(Model):
             if not self.must_open:
                 return
             if self.session is None:
-                model = str(source / f"{MODEL_STEM}.onnx") if isinstance(source, Path) else source
+                model = str(source / MODEL_FILE) if isinstance(source, Path) else source
                 self.session = connection.provider.session(model, self.session_options(), self._options)
             self._weights = {name: self._lift(*rest) for name, *rest in self._recipe.lifted}  # type: ignore[arg-type]
             inputs = [each.name for each in self.session.get_inputs() if each.name not in self._weights]
@@ -68,7 +68,7 @@ class DeviceModel(Model):
 
     def _lift(self, dtype: str, shape: Sequence[int], offset: int) -> Tensor:
         assert isinstance(self._source, Path)
-        array = np.fromfile(self._source / f"{MODEL_STEM}.bin", dtype, math.prod(shape), offset=offset)
+        array = np.fromfile(self._source / WEIGHTS_FILE, dtype, math.prod(shape), offset=offset)
         return self._connection.upload(array.reshape(shape))
 
     def run(self, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:

@@ -12,6 +12,7 @@ from tightrope.runtime.backends.ort.options import CUSTOM_OPS, PARALLEL_OPS, ses
 from tightrope.schemas.errors import EngineError
 
 WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
+UNPACKED = {"session.disable_prepacking": 1}
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",

@@ -11,8 +11,9 @@ from pathlib import Path
 from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.backends.ort import mapping
 from tightrope.runtime.backends.ort.arena import ARENA
-from tightrope.runtime.backends.ort.model import MODEL_STEM, CpuModel, Recipe
+from tightrope.runtime.backends.ort.model import CpuModel, Recipe
 from tightrope.runtime.memory.host import give_back, status_bytes
+from tightrope.runtime.models.cache import WEIGHTS_FILE
 from tightrope.runtime.models.probing import Unattended, peak_growth
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Settings
@@ -75,7 +76,7 @@ def _trial(source: Path | bytes, recipe: Recipe, settings: Settings, feed: Seque
                 seconds = time.perf_counter() - started
         except WorkExceeded:
             return None
-        wrote = isinstance(source, Path) and model.ranges and mapping.written_bytes(source / f"{MODEL_STEM}.bin")
+        wrote = isinstance(source, Path) and model.ranges and mapping.written_bytes(source / WEIGHTS_FILE)
     return Trial(outputs, seconds, 0 if recipe.in_arena else growth() * 5 // 4, bool(wrote))
 
 

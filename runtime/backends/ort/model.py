@@ -16,10 +16,9 @@ from tightrope.runtime.backends.ort import mapping
 from tightrope.runtime.backends.ort.arena import ARENA, USE_ARENA, raise_if_full
 from tightrope.runtime.backends.ort.engine import cpu_session, run_options, session_options
 from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.values import Array
-
-MODEL_STEM = "model"
 
 # Keeps the mappings still while we look for ours.
 _ONE_AT_A_TIME = threading.RLock()
@@ -33,6 +32,7 @@ class Recipe:
     in_arena: bool = True  # Not if it would keep weights there.
     drops_pages: bool = True  # Otherwise unloading closes the session.
     note: str = ""
+    blocked_outputs: Sequence[int] = ()  # Those that it leaves in the blocked layout, for later segments.
 
 
 class CpuModel(Model):
@@ -54,14 +54,14 @@ class CpuModel(Model):
 
     def _open(self) -> None:
         source = self._source
-        weights = source / f"{MODEL_STEM}.bin" if isinstance(source, Path) and mapping.can_drop_pages() else None
+        weights = source / WEIGHTS_FILE if isinstance(source, Path) and mapping.can_drop_pages() else None
         with _ONE_AT_A_TIME:
             if self.session is not None:
                 return
             others = mapping.mapped_ranges(weights) if weights else []
             options = session_options(self._recipe.optimize, self._threads, self._entries)
             try:
-                model = str(source / f"{MODEL_STEM}.onnx") if isinstance(source, Path) else source
+                model = str(source / MODEL_FILE) if isinstance(source, Path) else source
                 session = cpu_session(model, options)
             except Exception as error:
                 raise_if_full(error)

@@ -9,12 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.backends.ort.arena import ARENA
-from tightrope.runtime.backends.ort.engine import cpu_session, run_options, session_options
-from tightrope.runtime.backends.ort.model import MODEL_STEM, CpuModel, Recipe
+from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, run_options, session_options
+from tightrope.runtime.backends.ort.model import CpuModel, Recipe
+from tightrope.runtime.backends.ort.products import convolve_products, wide_inputs
+from tightrope.runtime.backends.ort.seams import Seams, leave_blocked, read_blocked, taking_blocked
 from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.models.onnx.pieces import Piece
 from tightrope.runtime.models.probing import Unattended
 from tightrope.schemas.errors import EngineError
@@ -23,6 +27,7 @@ from tightrope.schemas.units import KiB, MiB
 from tightrope.schemas.values import Array
 
 STRAY_BYTES = 16 * KiB  # What a session may keep in the arena.
+_ROUNDING = 1e-4  # Of the largest value.
 
 
 def _save_optimised(
@@ -30,11 +35,11 @@ def _save_optimised(
 ) -> list[Array] | None:
     """Gives the outputs of the session that did the optimising, if the probe can run."""
     saving = {
-        "session.optimized_model_external_initializers_file_name": f"{MODEL_STEM}.bin",
+        "session.optimized_model_external_initializers_file_name": WEIGHTS_FILE,
         "session.save_external_prepacked_constant_initializers": packed,
     }
     options = session_options(settings.optimize, 1, {**settings.options, **saving})
-    options.optimized_model_filepath = str(folder / f"{MODEL_STEM}.onnx")
+    options.optimized_model_filepath = str(folder / MODEL_FILE)
     session = cpu_session(str(source), options)
     if feed is None:
         return None
@@ -68,10 +73,61 @@ def with_arena_checked(source: Path | bytes, recipe: Recipe, settings: Settings)
     return replace(recipe, in_arena=True)
 
 
-def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Array] | None) -> Recipe:
-    scratch = folder / "source"
-    scratch.mkdir()
-    source = piece.write(scratch, MODEL_STEM)
+def _agrees(got: Array, expected: Array, *, is_blocked: bool) -> bool:
+    """As far as sums in another order do. A blocked tensor holds the same values in other places."""
+    if is_blocked:
+        got, expected = np.sort(got, axis=None), np.sort(expected, axis=None)
+    slack = _ROUNDING * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return got.shape == expected.shape and np.allclose(got, expected, rtol=0, atol=slack, equal_nan=True)
+
+
+def _tuned(
+    piece: Piece, source: Path, folder: Path, settings: Settings, feed: Sequence[Array], seams: Seams
+) -> tuple[int, ...] | None:
+    """Leaves it in `folder`, optimised and then kept more in the blocked layout, and gives its blocked outputs.
+
+    None if there is nothing to gain, or if it then answers differently.
+    """
+    inputs = wide_inputs(piece.model)
+    has_maps_to_pass = seams.inner_outputs and any(node.op_type == "Conv" for node in piece.model.graph.node)
+    if settings.optimize != "all" or piece.is_random or not (inputs or seams.blocked_inputs or has_maps_to_pass):
+        return None
+    unpacked, path = replace(settings, options={**settings.options, **UNPACKED}), folder / MODEL_FILE
+    try:
+        expected = _save_optimised(source, folder, unpacked, feed, packed=False)
+        give_back(sum(piece.weights.values()))
+        model = onnx.load(path, load_external_data=False)
+        read_blocked(model, seams.blocked_inputs)
+        blocked = leave_blocked(model, seams.inner_outputs)
+        has_changed = convolve_products(model, inputs, folder / WEIGHTS_FILE) or blocked or seams.blocked_inputs
+        if expected is None or not has_changed:
+            return None
+        path.write_bytes(model.SerializeToString())
+        with closing(CpuModel(folder, Recipe(in_arena=False), 1, unpacked.options)) as tuned:
+            tuned.load()
+            pairs = enumerate(zip(tuned.run(feed, Unattended()), expected, strict=True))
+        return blocked if all(_agrees(a, b, is_blocked=index in blocked) for index, (a, b) in pairs) else None
+    except Exception:  # The layout is onnxruntime's own affair, and a later version may change it.
+        return None
+    finally:
+        give_back(sum(piece.weights.values()))
+
+
+def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Array] | None, seams: Seams) -> Recipe:
+    plain, tuned = folder / "plain", folder / "tuned"
+    plain.mkdir()
+    tuned.mkdir()
+    if seams.blocked_inputs:
+        piece = replace(piece, model=taking_blocked(piece.model, seams.blocked_inputs))
+    source = piece.write(plain)
+    blocked = None if feed is None else _tuned(piece, source, tuned, settings, feed, seams)
+    shutil.rmtree(tuned if blocked is None else plain)
+    if blocked is not None:
+        source, settings = tuned / MODEL_FILE, replace(settings, optimize="none")
+    return replace(_packed(piece, source, folder, settings, feed), blocked_outputs=blocked or ())
+
+
+def _packed(piece: Piece, source: Path, folder: Path, settings: Settings, feed: Sequence[Array] | None) -> Recipe:
     for packed in (True, False):
         recipe = Recipe(in_arena=False, note="" if packed else "onnxruntime cannot reopen its packed weights")
         try:
@@ -86,7 +142,7 @@ def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Arra
             break
     else:
         recipe = Recipe(settings.optimize, note="onnxruntime cannot save it optimised")
-        for file in scratch.iterdir():
+        for file in source.parent.iterdir():
             file.replace(folder / file.name)
-    shutil.rmtree(scratch)
+    shutil.rmtree(source.parent)
     return with_arena_checked(folder, recipe, settings)

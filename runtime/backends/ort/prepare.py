@@ -12,6 +12,7 @@ from tightrope.runtime.backends.ort.arena import ARENA
 from tightrope.runtime.backends.ort.measure import footprint, least_work
 from tightrope.runtime.backends.ort.model import Recipe
 from tightrope.runtime.backends.ort.optimise import STRAY_BYTES, optimise, with_arena_checked
+from tightrope.runtime.backends.ort.seams import Seams
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.onnx.pieces import Cutter, Piece, Span
 from tightrope.runtime.models.probing import example_inputs, shed_library_pages
@@ -33,6 +34,7 @@ class _Preparation:
         self._types = dict(cutter.input_types)
         self._values: dict[str, Array] | None = example_inputs(job.probes)
         self._probe_bytes = sum(value.nbytes for value in self._values.values())
+        self._blocked: set[str] = set()
         self._work = _LEAST_WORK
         self._seconds = 0.0
         self._notes: dict[str, None] = {}
@@ -52,23 +54,32 @@ class _Preparation:
             notes=tuple(filter(None, (note, *self._notes))),
         )
 
-    def _build(self, piece: Piece, key: str, part: str, feed: list[Array] | None) -> tuple[Path | bytes, Recipe]:
+    def _seams(self, span: Span) -> Seams:
+        return Seams(
+            tuple(index for index, name in enumerate(span.inputs) if name in self._blocked),
+            tuple(index for index, name in enumerate(span.outputs) if name not in self._cutter.outputs),
+        )
+
+    def _build(
+        self, piece: Piece, key: str, part: str, feed: list[Array] | None, seams: Seams
+    ) -> tuple[Path | bytes, Recipe]:
         file, settings = self._job.file, self._job.settings
         if file.data is not None:
             private = Recipe(settings.optimize, drops_pages=False, note="`cache: false` leaves no file to map")
             return file.data, with_arena_checked(file.data, private, settings)
         with cache.building("segments", key, f"{file.label} {part}") as draft:
             if draft:
-                (draft / "recipe.json").write_text(json.dumps(asdict(optimise(piece, draft, settings, feed))))
+                (draft / "recipe.json").write_text(json.dumps(asdict(optimise(piece, draft, settings, feed, seams))))
         folder = cache.folder_of("segments", key)
         return folder, Recipe(**json.loads((folder / "recipe.json").read_bytes()))
 
     def _segment(self, span: Span, part: str) -> Segment:
         settings = self._job.settings
-        piece = self._cutter.piece(span, self._types)
-        key = cache.key_of(piece.digest, self._identity, settings.optimize, settings.options)
+        piece, seams = self._cutter.piece(span, self._types), self._seams(span)
+        key = cache.key_of(piece.digest, self._identity, settings.optimize, settings.options, asdict(seams))
         feed = None if self._values is None else [self._values[name] for name in span.inputs]
-        source, recipe = self._build(piece, key, part, feed)
+        source, recipe = self._build(piece, key, part, feed, seams)
+        self._blocked.update(span.outputs[index] for index in recipe.blocked_outputs)
         ARENA.grant(None, self._work)
         size = footprint(source, recipe, settings, sum(piece.weights.values()))
         recipe, scratch = size.recipe, 0

@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 
-import onnx
 from onnx import ModelProto, NodeProto
 
 from tightrope.runtime.models.onnx.flow import Flow, reads_of
-from tightrope.runtime.models.onnx.inspect import declared_type
+from tightrope.runtime.models.onnx.inspect import inferred_types
 from tightrope.schemas.dtypes import DTYPES
 from tightrope.schemas.units import KiB, MiB
 
@@ -31,18 +30,13 @@ def _starts_a_layer(node: NodeProto, weight_bytes: int) -> bool:
 
 def _tensor_sizes(model: ModelProto) -> dict[str, int]:
     """Only for choosing between cuts, so a guess will do where inference fails."""
-    try:
-        inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return {}
     sizes = {}
-    for value in inferred:
-        kind = declared_type(value)
+    for name, kind in inferred_types(model).items():
         if kind.dtype and kind.dtype not in DTYPES:
-            sizes[value.name] = _UNPASSABLE
+            sizes[name] = _UNPASSABLE
         elif kind.shape is not None:
             guessed = math.prod(_UNKNOWN_SIDE for size in kind.shape[1:] if size is None)
-            sizes[value.name] = kind.nbytes * guessed
+            sizes[name] = kind.nbytes * guessed
     return sizes
 
 

@@ -6,13 +6,18 @@ import graphlib
 import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, helper
 
 from tightrope.runtime.models.onnx.skeleton import bytes_of, subgraphs, tensors_in_node
 from tightrope.schemas.errors import PipelineError
 
 RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def reads_of(node: NodeProto) -> Iterator[str]:

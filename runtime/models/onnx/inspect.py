@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnx import TensorProto, ValueInfoProto
+import onnx
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from tightrope.runtime.backends.base import Inspection
 from tightrope.runtime.models.onnx.skeleton import Skeleton, bytes_of, tensors_in
@@ -21,6 +22,15 @@ def declared_type(value: ValueInfoProto) -> TensorType:
     dtype = FROM_ONNX.get(tensor.elem_type) or TensorProto.DataType.Name(tensor.elem_type).lower()
     shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
     return TensorType(dtype if tensor.elem_type else None, shape if tensor.HasField("shape") else None)
+
+
+def inferred_types(model: ModelProto) -> dict[str, TensorType]:
+    """Of its inputs and inner tensors, as far as ONNX can tell."""
+    try:
+        graph = onnx.shape_inference.infer_shapes(model).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return {}
+    return {value.name: declared_type(value) for value in (*graph.input, *graph.value_info)}
 
 
 def inspect_onnx(file: ModelFile) -> Inspection:

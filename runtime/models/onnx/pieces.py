@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 
+from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.models.onnx.cuts import choose_cuts
 from tightrope.runtime.models.onnx.flow import RANDOM_OPS, Flow, reads_of
 from tightrope.runtime.models.onnx.skeleton import Skeleton, bytes_of, is_external, refer, subgraphs, tensors_in
@@ -46,16 +47,16 @@ class Piece:
     def is_random(self) -> bool:
         return any(node.op_type.startswith(RANDOM_OPS) for node in self.model.graph.node)
 
-    def write(self, folder: Path, stem: str) -> Path:
+    def write(self, folder: Path) -> Path:
         model = ModelProto()
         model.CopyFrom(self.model)
-        with (folder / f"{stem}.bin").open("wb") as weights:
+        with (folder / WEIGHTS_FILE).open("wb") as weights:
             for tensor in filter(is_external, tensors_in(model.graph)):
                 weights.write(bytes(-weights.tell() % _ALIGNMENT))
                 offset = weights.tell()
                 weights.writelines(self.skeleton.read(tensor))
-                refer(tensor, f"{stem}.bin", offset, weights.tell() - offset)
-        path = folder / f"{stem}.onnx"
+                refer(tensor, WEIGHTS_FILE, offset, weights.tell() - offset)
+        path = folder / MODEL_FILE
         path.write_bytes(model.SerializeToString())
         return path
 
@@ -70,6 +71,7 @@ class Cutter:
         if segment_bytes:
             split_large_layers(self.skeleton.model, max(segment_bytes, _LEAST_PART_BYTES))
         self._flow = Flow(graph)
+        self.outputs = self._flow.outputs
         self.input_types = {value.name: value.type for value in graph.input if value.name in self._flow.inputs}
         self._declared_outputs = {value.name: value.type.tensor_type.elem_type for value in graph.output}
 

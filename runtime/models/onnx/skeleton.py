@@ -111,6 +111,10 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
+def offset_of(tensor: TensorProto) -> int:
+    return int(_entries(tensor).get("offset", 0))
+
+
 def bytes_of(tensor: TensorProto) -> int:
     if length := _entries(tensor).get("length"):
         return int(length)
@@ -123,7 +127,7 @@ def rows_of(tensor: TensorProto, name: str, start: int, stop: int) -> TensorProt
     """Part of an external tensor, along its first axis."""
     row_bytes, entries = bytes_of(tensor) // tensor.dims[0], _entries(tensor)
     part = TensorProto(name=name, data_type=tensor.data_type, dims=[stop - start, *tensor.dims[1:]])
-    refer(part, entries["location"], int(entries.get("offset", 0)) + start * row_bytes, (stop - start) * row_bytes)
+    refer(part, entries["location"], offset_of(tensor) + start * row_bytes, (stop - start) * row_bytes)
     return part
 
 
@@ -167,13 +171,13 @@ class Skeleton:
             entries = _entries(tensor)
             if entries["location"] != _IN_PLACE:
                 path = str(self._path(entries["location"]))
-                ends[path] = max(ends.get(path, 0), int(entries.get("offset", 0)) + bytes_of(tensor))
+                ends[path] = max(ends.get(path, 0), offset_of(tensor) + bytes_of(tensor))
         return ends
 
     def read(self, tensor: TensorProto) -> Iterator[bytes]:
         entries, length = _entries(tensor), bytes_of(tensor)
         with self._open(entries["location"]) as stream:
-            stream.seek(int(entries.get("offset", 0)))
+            stream.seek(offset_of(tensor))
             for start in range(0, length, MiB):
                 yield stream.read(min(MiB, length - start))
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from tightrope.runtime.models.onnx.flow import attributes_of
 from tightrope.runtime.models.onnx.skeleton import bytes_of, is_external, rows_of
 
 _LEAST_OPSET = 11
@@ -40,7 +41,7 @@ class _Rewriter:
         self._transposed = {
             node.output[0]: node.input[0]
             for node in model.graph.node
-            if node.op_type == "Transpose" and _attributes(node).get("perm", [1, 0]) == [1, 0]
+            if node.op_type == "Transpose" and attributes_of(node).get("perm", [1, 0]) == [1, 0]
         }
         self._parts: dict[str, list[_Part]] = {}
         self._numbers = itertools.count()
@@ -89,16 +90,13 @@ class _Rewriter:
 
     def _divided(self, node: NodeProto) -> str | None:
         """The name of the result, or None if the node stays as it is."""
-        inputs, given = [name for name in node.input if name], _attributes(node)
+        inputs, given = [name for name in node.input if name], attributes_of(node)
         if node.op_type == "MatMul":
             if parts := self._parts_of(self._transposed.get(inputs[1], ""), 2):
                 return self._by_outputs(inputs[0], parts)
             return self._by_inputs(inputs[0], parts) if (parts := self._parts_of(inputs[1], 2)) else None
-        if node.op_type == "Gemm" and (given.get("alpha", 1), given.get("beta", 1), given.get("transA", 0)) == (
-            1,
-            1,
-            0,
-        ):
+        is_plain = (given.get("alpha", 1), given.get("beta", 1), given.get("transA", 0)) == (1, 1, 0)
+        if node.op_type == "Gemm" and is_plain:
             if not (parts := self._parts_of(inputs[1], 2)):
                 return None
             product = (self._by_outputs if given.get("transB") else self._by_inputs)(inputs[0], parts)
@@ -142,10 +140,6 @@ class _Rewriter:
                 rows = self._add("Where", self._add("Unsqueeze", is_earlier, axes=[-1]), found, rows)
             found = rows
         return found
-
-
-def _attributes(node: NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def split_large_layers(model: ModelProto, limit: int) -> None:

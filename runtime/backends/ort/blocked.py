@@ -1,0 +1,33 @@
+"""Editing an optimised graph that uses onnxruntime's blocked layout (NCHWc), which its x86 convolutions work in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from tightrope.runtime.models.onnx.flow import reads_of
+
+DOMAIN = "com.microsoft.nchwc"
+BLOCK = 16  # Channels in a block with AVX-512, and a multiple of the number with any other instructions.
+
+
+def blocked_node(op: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
+    return helper.make_node(op, inputs, [output], domain=DOMAIN, **attributes)
+
+
+def import_domain(model: ModelProto) -> None:
+    if all(each.domain != DOMAIN for each in model.opset_import):
+        model.opset_import.add(domain=DOMAIN, version=1)
+
+
+def replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
+    """With those of `nodes` that lead to an output. onnxruntime would run the others too."""
+    wanted, kept = {each.name for each in graph.output}, []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            wanted.update(reads_of(node))
+            kept.append(NodeProto.FromString(node.SerializeToString()))
+    del graph.node[:]
+    graph.node.extend(reversed(kept))
