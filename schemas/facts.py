@@ -85,6 +85,22 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
+class Scaling:
+    """What two cores get done, where one gets 1."""
+
+    two_threads: float  # Sharing one run.
+    two_lanes: float  # Each with a run of its own.
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Each is None where it could not be timed."""
+
+    scaling: Scaling | None = None
+    best_batch: int | None = None  # Larger batches were no faster.
+
+
+@dataclass(frozen=True, slots=True)
 class ModelFacts:
     segments: tuple[Segment, ...]
     work_bytes: int  # The shared work block that one run on the probe needs.
@@ -94,6 +110,7 @@ class ModelFacts:
     precision: str = "original"  # The one obtained.
     seconds: float = 0.0  # One run on the probe.
     notes: tuple[str, ...] = ()  # What the plan should say: why it was not cut or mapped, what fell back.
+    timing: Timing = Timing()
 
     @property
     def weight_bytes(self) -> int:

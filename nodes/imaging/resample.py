@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -107,17 +108,21 @@ class Resampler(Op):
     def resample(self, source: Raster, window: Window, out: Array | None = None) -> Array:
         """Without `antialias`, the source must be an RGB array. Unless `is_smooth`, the window must be whole."""
         out = np.empty((*window.shape, 3), np.uint8) if out is None else out
-        kernel = _KERNELS[self.filter]
         if not self.antialias:
-            _resample_plainly(np.asarray(source.stored), window, kernel, out)
+            _resample_plainly(np.asarray(source.stored), window, _KERNELS[self.filter], out)
             return out
+        for top, strip in self.strips(source, window):
+            out[top : top + len(strip)] = strip
+        return out
+
+    def strips(self, source: Raster, window: Window) -> Iterator[tuple[int, Array]]:
+        """The antialiased result a few rows at a time, each with the number of its first."""
         height, width = window.shape
         for top, bottom in spans(0, height, self._band_rows(window)):
-            band = _resample_band(source, window.part(0, top, width, bottom), kernel)
+            band = _resample_band(source, window.part(0, top, width, bottom), _KERNELS[self.filter])
             for first, last in spans(0, band.height, strip_rows(width)):
-                out[top + first : top + last] = to_array(band.crop((0, first, width, last)))
+                yield top + first, to_array(band.crop((0, first, width, last)))
             del band  # Before the next is made.
-        return out
 
     def resampling_bytes(self, source: tuple[int, int], window: Window) -> int:
         """The most that `resample` allocates besides its result."""
@@ -133,7 +138,7 @@ class Resampler(Op):
             between, reading = (4 * (right - left) + 8) * band, reading_bytes(right - left, rows)
         else:
             between, reading = (4 * width + 8) * rows, reading_bytes(rows, max(right - left, width))
-        return between + reading + math.ceil(weights) + (4 * width + 8) * band + 10 * strip_pixels(band, width)
+        return between + reading + math.ceil(weights) + (4 * width + 8) * band + 13 * strip_pixels(band, width)
 
     def _band_rows(self, window: Window) -> int:
         height, width = window.shape

@@ -18,9 +18,9 @@ from tightrope.nodes.imaging.parameters import COLOUR_FORMS, AnyColour, one_of, 
 from tightrope.nodes.imaging.photo import Photo, blaming, open_file, open_photo
 from tightrope.nodes.imaging.raster import REVERSED_X, REVERSED_Y, Raster, reading_bytes
 from tightrope.nodes.imaging.resample import Axis, Resampler, Window
-from tightrope.nodes.ops.resize import Resize
+from tightrope.nodes.ops.resize import Resize, ResizeToTensor
 from tightrope.schemas.types import UNKNOWN, ImageType, PhotoType, Type
-from tightrope.schemas.values import Frame, Image
+from tightrope.schemas.values import Array, Frame, Image
 
 _SHRINK = Resampler.model_construct(filter="bicubic")
 
@@ -128,7 +128,7 @@ class _DecodeResized(Op):
     """`decode` then `resize`, straight from the decoder's pixels, with no full-size array between."""
 
     decode: Decode
-    resize: Resize
+    resize: Resize | ResizeToTensor
 
     def warm(self) -> None:
         self.decode.warm()
@@ -145,7 +145,7 @@ class _DecodeResized(Op):
             first = formats.decoder_bytes(photo, photo.height, photo.width)
         return Contract(resized.output, first + resized.scratch_bytes)
 
-    def run(self, image: Photo | Image) -> Image:
+    def run(self, image: Photo | Image) -> Image | Array:
         frame = _frame_of(image)
         if self._shrinks_first(frame.height, frame.width):
             return self.resize.run(self.decode.run(image))

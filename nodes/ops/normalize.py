@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Annotated, Literal, Self
 
@@ -55,14 +56,19 @@ class Normalize(Op):
 
     def run(self, image: Image) -> Array:
         height, width, _ = image.pixels.shape
+        strips = ((top, image.pixels[top:bottom]) for top, bottom in spans(0, height, strip_rows(width)))
+        return self.of_strips(height, width, strips)
+
+    def of_strips(self, height: int, width: int, strips: Iterable[tuple[int, Array]]) -> Array:
+        """Each is a few rows of pixels, with the number of its first."""
         tensor = np.empty((1, 3, height, width) if self.layout == "nchw" else (1, height, width, 3), self.dtype)
         planes = tensor[0] if self.layout == "nchw" else tensor[0].transpose(2, 0, 1)
-        pixels = image.pixels if self.channels == "rgb" else image.pixels[..., ::-1]
         tables = _tables(self)
-        for top, bottom in spans(0, height, strip_rows(width)):
+        for top, strip in strips:
+            pixels = strip if self.channels == "rgb" else strip[..., ::-1]
             for channel, table in enumerate(tables):
                 # The default mode would buffer the result, to be able to report a bad index.
-                table.take(pixels[top:bottom, :, channel], out=planes[channel, top:bottom], mode="clip")
+                table.take(pixels[..., channel], out=planes[channel, top : top + len(strip)], mode="clip")
         return tensor
 
     def lower(self, image: Type) -> Lowered | None:

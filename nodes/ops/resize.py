@@ -12,8 +12,9 @@ from tightrope.nodes.imaging.parameters import Size, resolve, sides
 from tightrope.nodes.imaging.raster import Raster
 from tightrope.nodes.imaging.resample import Resampler, Window
 from tightrope.nodes.ops.center_crop import CenterCrop
+from tightrope.nodes.ops.normalize import Normalize
 from tightrope.schemas.types import ImageType, Type
-from tightrope.schemas.values import Frame, Image
+from tightrope.schemas.values import Array, Frame, Image
 
 _TARGETS = ("size", "short_side", "height")
 _HUGE_PIXELS = 1 << 22
@@ -72,6 +73,8 @@ class Resize(Resampler):
     def fuse(self, following: Op) -> Op | None:
         if type(self) is Resize and type(following) is CenterCrop and self.is_smooth:
             return _ResizeMiddle(**dict(self), crop=following)
+        if type(self) in (Resize, _ResizeMiddle) and type(following) is Normalize and self.antialias:
+            return ResizeToTensor(resize=self, normalize=following)
         return None
 
     def apply(self, source: Raster, frame: Frame) -> Image:
@@ -131,3 +134,25 @@ class _ResizeMiddle(Resize):
         if self.antialias or math.prod(whole.shape) > _HUGE_PIXELS:
             return whole.part(*self.crop.box(*whole.shape))
         return whole
+
+
+class ResizeToTensor(Op):
+    """`resize`, perhaps `center_crop`, then `normalize`: each strip of new pixels goes straight into the tensor."""
+
+    resize: Resize
+    normalize: Normalize
+
+    def warm(self) -> None:
+        self.resize.warm()
+
+    def contract(self, image: Type) -> Contract:
+        resized = self.resize.contract(image)
+        normalized = self.normalize.contract(resized.output)
+        return Contract(normalized.output, resized.scratch_bytes + normalized.scratch_bytes)
+
+    def run(self, image: Image) -> Array:
+        return self.apply(Raster(image.pixels), image.frame)
+
+    def apply(self, source: Raster, frame: Frame) -> Array:
+        window = self.resize.window(*source.shape)
+        return self.normalize.of_strips(*window.shape, self.resize.strips(source, window))

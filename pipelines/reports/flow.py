@@ -82,10 +82,10 @@ class _Tracer:
             return "input", HOST, f"input: {'an image' if isinstance(gives, PhotoType) else gives}"
         if any(state.current == step.output for state in graph.states):
             return "state", HOST, f"state: {gives}"
-        op = "when, else" if isinstance(step.op, Choose) else _spelled(type(step.op))
+        op = "when, else" if isinstance(step.op, Choose) else "fused" if " + " in step.name else _spelled(type(step.op))
         return "call", HOST, f"{op}: {gives}"
 
 
 def _spelled(op: type) -> str:
-    """As a pipeline names it. Ops that do the work of several are private classes."""
-    return "fused" if op.__name__.startswith("_") else re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op.__name__).lower()
+    """As a pipeline names it."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op.__name__.lstrip("_")).lower()

@@ -18,7 +18,7 @@ from tightrope.runtime.planning.eviction import Cycle, victim
 from tightrope.runtime.planning.fit import WORK
 from tightrope.runtime.planning.graph import Call, Copy, Infer
 from tightrope.runtime.planning.plan import Layout, Need, Plan
-from tightrope.schemas.facts import HOST
+from tightrope.schemas.facts import HOST, Timing
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import format_size
 
@@ -142,7 +142,7 @@ def report(name: str, program: Program, smallest: Mapping[str, int]) -> PlanRepo
             len(facts.segments),
             facts.weight_bytes,
             facts.work_bytes,
-            facts.notes,
+            (*facts.notes, *_timing_notes(facts.timing)),
         )
         for model, placement in plan.graph.placements.items()
         for facts in [plan.priced.facts[model]]
@@ -164,6 +164,14 @@ def report(name: str, program: Program, smallest: Mapping[str, int]) -> PlanRepo
         tuple(_steps(plan, layout)),
         nodes_of(plan.graph),
     )
+
+
+def _timing_notes(timing: Timing) -> Iterator[str]:
+    if scaling := timing.scaling:
+        shared, apart = scaling.two_threads, scaling.two_lanes
+        yield f"two cores ran it {shared:.1f} times as fast as one when sharing an item, and {apart:.1f} with one each"
+    if timing.best_batch:
+        yield f"it runs in batches of {timing.best_batch}, since larger ones were no faster"
 
 
 def _segment_name(plan: Plan, need: Need) -> str:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from enum import Enum
 from typing import NamedTuple
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
 from tightrope.runtime.execution.cores import checked_cores
+from tightrope.runtime.execution.jobs import Cut, batching_of, job_for
 from tightrope.runtime.execution.machine import ThisMachine, text_model
 from tightrope.runtime.memory.host import usable_cores
 from tightrope.runtime.models.prepare import cached_facts, prepare, prepare_together
 from tightrope.runtime.models.sources import content_digest
+from tightrope.runtime.models.timing import timing_of
 from tightrope.runtime.planning.copies import add_copies
 from tightrope.runtime.planning.fit import Request
-from tightrope.runtime.planning.graph import Graph, ModelUse
+from tightrope.runtime.planning.graph import Graph
 from tightrope.runtime.planning.lower import lower
+from tightrope.runtime.planning.pacing import with_best_batches
 from tightrope.runtime.planning.place import Wishes, place
 from tightrope.runtime.planning.price import price
 from tightrope.runtime.planning.schedule import schedule
@@ -27,7 +28,6 @@ from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Probe
 from tightrope.schemas.spec import DeviceSpec
 from tightrope.schemas.units import MiB, format_size
 
-SEGMENT_BYTES = 10 * MiB
 _CHILD_BYTES = 80 * MiB  # The prepare child, before it holds any weights.
 _DRIVER_BYTES = 128 * MiB  # What reaching a device adds to that.
 _COPIES_WHILE_PREPARING = 3  # The weights as given, optimised and packed.
@@ -44,17 +44,6 @@ class _Job(NamedTuple):
     nbytes: int  # About what its child will take.
 
 
-class Cut(Enum):
-    """Which models are cut: those with more bytes of weights than this."""
-
-    NONE = math.inf
-    LARGE = 32 * MiB
-    ALL = SEGMENT_BYTES * 5 // 4
-
-    def takes(self, use: ModelUse) -> bool:
-        return use.spec.variant == "auto" and use.source.signature.weight_bytes > self.value
-
-
 class Blueprint:
     def __init__(self, graph: Graph, wishes: Wishes, machine: ThisMachine) -> None:
         backend_for = machine.backend_for
@@ -66,6 +55,7 @@ class Blueprint:
         self.backends = {each.backend: backend_for(each.backend) for each in self.graph.placements.values()}
         self.digests = {model: content_digest(graph.models[model].source) for model in self.graph.placements}
         self._requests: dict[Cut, Request] = {}
+        self._tried_together: set[Cut] = set()
         self._has_warned = False
 
     def weight_bytes(self, place: str) -> dict[str, int]:
@@ -95,23 +85,20 @@ class Blueprint:
 
         def facts_for(model: str, probes: Mapping[str, Probe]) -> ModelFacts:
             facts, use = self._facts(model, probes, cut, room), self.graph.models[model]
+            if self.graph.placements[model].backend == (DEFAULT_ENGINE, "cpu"):
+                backend, job, _ = self._job(model, probes, cut).arguments
+                facts = replace(facts, timing=timing_of(backend, job, facts, batching_of(use), room))
             return replace(facts, precision=use.precision or facts.precision, notes=(*use.notes, *facts.notes))
 
         if cut not in self._requests:
-            if len(self.digests) > 1:
-                self._prepare_together(cut, room)
-            self._requests[cut] = Request(price(self.graph, facts_for), self.threads)
+            self._requests[cut] = Request(with_best_batches(price(self.graph, facts_for)), self.threads)
         return self._requests[cut]
 
     def _job(self, model: str, probes: Mapping[str, Probe], cut: Cut) -> _Job:
         use, placement = self.graph.models[model], self.graph.placements[model]
-        weights = use.source.signature.weight_bytes
-        if use.spec.variant == "cut":
-            segment_bytes: int | None = max(1, min(SEGMENT_BYTES, weights // 4))
-        else:
-            segment_bytes = SEGMENT_BYTES if cut.takes(use) else None
-        backend, job = self.backends[placement.backend], Job(use.source.file, placement.settings, probes, segment_bytes)
-        needed = _CHILD_BYTES + _COPIES_WHILE_PREPARING * (segment_bytes or weights) if backend.needs_child else 0
+        backend, job = self.backends[placement.backend], job_for(use, placement.settings, probes, cut)
+        in_hand = job.segment_bytes or use.source.signature.weight_bytes
+        needed = _CHILD_BYTES + _COPIES_WHILE_PREPARING * in_hand if backend.needs_child else 0
         needed += _DRIVER_BYTES if needed and placement.place != HOST else 0
         return _Job((backend, job, self.digests[model]), needed)
 
@@ -137,6 +124,10 @@ class Blueprint:
         job = self._job(model, probes, cut)
         if facts := cached_facts(*job.arguments):
             return facts
+        if len(self.digests) > 1 and cut not in self._tried_together:
+            self._tried_together.add(cut)
+            self._prepare_together(cut, room)
+            return self._facts(model, probes, cut, room)
         use = self.graph.models[model]
         is_optional = Cut.ALL.takes(use) and not cut.takes(use)
         if job.nbytes and is_optional and max(job.nbytes, _ROOM_TO_TRY_AGAIN) > room():

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tightrope.nodes.intake import Intake, TakeImage
-from tightrope.runtime.execution.blueprint import Blueprint, Cut, TooLargeToPrepare
+from tightrope.runtime.execution.blueprint import Blueprint, TooLargeToPrepare
+from tightrope.runtime.execution.jobs import Cut
 from tightrope.runtime.models.digests import weight_digests
-from tightrope.runtime.planning.fit import WORK, Request, fit, leanest
+from tightrope.runtime.planning.fit import WORK, Request, fit, leanest, most_lanes
 from tightrope.runtime.planning.graph import Call
 from tightrope.runtime.planning.plan import Budget, Layout, Plan
 from tightrope.runtime.planning.price import price
@@ -64,7 +65,11 @@ def choose_layout(
 def _is_roomy(layout: Layout, *, may_swap: bool) -> bool:
     stays = layout.resident >= layout.budgets.keys()
     swaps_cheaply = may_swap and all(plan.pace.window >= _WIDE_WINDOW for plan in layout.plans)
-    return (stays or swaps_cheaply) and layout.lanes == max(plan.threads for plan in layout.plans)
+    return (stays or swaps_cheaply) and layout.lanes == most_lanes(_requests_in(layout))
+
+
+def _requests_in(layout: Layout) -> list[Request]:
+    return [Request(each.priced, each.threads) for each in layout.plans]
 
 
 def _could_stay(blueprints: Sequence[Blueprint], place: str, capacity: int, room: Callable[[], int]) -> bool:
@@ -102,7 +107,7 @@ def refuse_item(layout: Layout, plan: Plan, place: str, seen_need: int, inputs: 
         # The host is the limit, and a device gets only a share of what is spare there.
         place, need = HOST, len(layout.budgets) * (wanted - layout.committed(place))
         need += layout.committed(HOST) - firm_bytes(layout, HOST)
-    requests = [Request(each.priced, each.threads) for each in layout.plans]
+    requests = _requests_in(layout)
     smallest = firm_bytes(layout, place) + need
     for _ in range(_ROUNDS):  # A larger budget is laid out differently, and may hold more back.
         budget = replace(layout.budgets[place], capacity=with_margin(smallest, place))

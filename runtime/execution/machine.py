@@ -9,31 +9,28 @@ from dataclasses import dataclass
 
 from tightrope.runtime.backends.base import Backend, Device
 from tightrope.runtime.backends.registry import backend_class, installed_engines
+from tightrope.runtime.execution.jobs import Cut, job_for
 from tightrope.runtime.models import cache
-from tightrope.runtime.models.prepare import cached_facts, prepare
+from tightrope.runtime.models.prepare import facts_of
 from tightrope.runtime.models.sources import content_digest
 from tightrope.runtime.models.survey import devices_of
 from tightrope.runtime.planning.graph import BackendKey, ModelUse
 from tightrope.schemas.errors import PipelineError, TightropeError, did_you_mean
-from tightrope.schemas.facts import HOST, ONNX_TEXT, Job, ModelFacts, ModelFile, Probe, Settings
+from tightrope.schemas.facts import HOST, ONNX_TEXT, ModelFacts, ModelFile, Probe, Settings
 
 
 @dataclass(frozen=True, slots=True)
 class ThisMachine:
     backend_for: Callable[[BackendKey], Backend]
     stated: Mapping[str, int]
-    segment_bytes: int
 
     def devices(self, engine: str) -> Sequence[Device]:
         kind = backend_class(engine)
         return devices_of(kind, remember=True) if kind.may_have_accelerators() else [Device("cpu")]
 
     def measure(self, use: ModelUse, settings: Settings, probes: Mapping[str, Probe]) -> ModelFacts:
-        """A large model is cut, which any budget allows and which shows the least that it needs."""
-        is_cut = use.spec.variant != "whole" and use.source.signature.weight_bytes > self.segment_bytes * 5 // 4
-        job = Job(use.source.file, settings, probes, self.segment_bytes if is_cut else None)
-        backend, digest = self.backend_for((settings.engine, settings.device)), content_digest(use.source)
-        return cached_facts(backend, job, digest) or prepare(backend, job, digest)
+        backend = self.backend_for((settings.engine, settings.device))
+        return facts_of(backend, job_for(use, settings, probes, Cut.ALL), content_digest(use.source))
 
 
 def text_model(label: str, text: str) -> ModelFile:

@@ -11,8 +11,9 @@ from functools import partial
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import backend_class
-from tightrope.runtime.execution.blueprint import SEGMENT_BYTES, Blueprint, Cut
+from tightrope.runtime.execution.blueprint import Blueprint
 from tightrope.runtime.execution.budgeting import choose_layout, refuse_item, with_margin
+from tightrope.runtime.execution.jobs import Cut
 from tightrope.runtime.execution.machine import ThisMachine, check_places
 from tightrope.runtime.execution.program import Program
 from tightrope.runtime.execution.scheduler import Scheduler
@@ -75,7 +76,7 @@ class Core:
 
     @property
     def machine(self) -> ThisMachine:
-        return ThisMachine(self.backend, self.stated, SEGMENT_BYTES)
+        return ThisMachine(self.backend, self.stated)
 
     def add(self, graph: Graph, wishes: Wishes, outside_before: int) -> Program:
         """`outside_before` is `outside_bytes` from before the pipeline was read."""

@@ -6,14 +6,15 @@ import threading
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.memory.pool import Claim, Pool
+from tightrope.runtime.planning.plan import with_bookkeeping
 from tightrope.schemas.units import KiB, MiB
 
 _LEAST_BYTES = 64 * KiB
 _WORTH_RELEASING = 12 * MiB
 
 
-def _cost(nbytes: int) -> int:
-    return nbytes + nbytes // 32
+def _growth(before: int, after: int) -> int:
+    return with_bookkeeping(after) - with_bookkeeping(before)
 
 
 class Workspace:
@@ -58,12 +59,12 @@ class Workspace:
         # Resizing reopens every session, so take a quarter more where it is free.
         for wanted in (self._planned if for_all_lanes <= self._planned else for_all_lanes * 5 // 4, nbytes * 5 // 4):
             helps = wanted > size and (nbytes > size or wanted >= for_all_lanes)
-            if helps and claim.annex(_cost(wanted) - _cost(size), only_spare=True):
-                self._resize(wanted - size, paid=_cost(wanted) - _cost(size))
+            if helps and claim.annex(_growth(size, wanted), only_spare=True):
+                self._resize(wanted - size, paid=_growth(size, wanted))
                 return
         if nbytes > size:
-            claim.annex(_cost(nbytes) - _cost(size), only_spare=False)
-            self._resize(nbytes - size, paid=_cost(nbytes) - _cost(size))
+            claim.annex(_growth(size, nbytes), only_spare=False)
+            self._resize(nbytes - size, paid=_growth(size, nbytes))
 
     def _resize(self, change: int = 0, *, paid: int = 0, down_to: int | None = None) -> None:
         with self._turnstile:
@@ -74,7 +75,7 @@ class Workspace:
             if self.size != before:
                 self._largest = 0
                 self.backend.resize_work(self.size)
-            self._pool.add_fixed(_cost(self.size) - _cost(before) - paid)
+            self._pool.add_fixed(_growth(before, self.size) - paid)
 
     def give_way(self) -> None:
         """Make room for a large value. The block grows back when a run needs it."""

@@ -42,6 +42,10 @@ def prepare(backend: Backend, job: Job, digest: str) -> ModelFacts:
     return _memo(backend, job, digest).compute(doing, type(backend).prepare, job)
 
 
+def facts_of(backend: Backend, job: Job, digest: str) -> ModelFacts:
+    return cached_facts(backend, job, digest) or prepare(backend, job, digest)
+
+
 def prepare_together(jobs: Sequence[tuple[Backend, Job, str]], at_once: int) -> None:
     """Only fills the cache. A failure is left for `prepare` to meet again, and report in its place."""
     waiting = deque(jobs)

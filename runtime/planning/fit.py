@@ -10,7 +10,8 @@ from functools import cache, reduce
 
 from tightrope.runtime.planning.graph import BackendKey, Infer, Loop, walk
 from tightrope.runtime.planning.needs import needs_of
-from tightrope.runtime.planning.plan import SLACK_BYTES, Budget, Layout, Need, Pace, Plan
+from tightrope.runtime.planning.pacing import gains_from_threads, prefers_one_lane
+from tightrope.runtime.planning.plan import SLACK_BYTES, Budget, Layout, Need, Pace, Plan, with_bookkeeping
 from tightrope.runtime.planning.price import Priced
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.units import KiB, MiB
@@ -48,6 +49,13 @@ def fit(requests: Sequence[Request], budgets: Mapping[str, Budget]) -> Layout | 
     return _Fitter(requests, budgets).best()
 
 
+def most_lanes(requests: Sequence[Request]) -> int:
+    """That are of any use, whatever the budget."""
+    if prefers_one_lane([each.priced for each in requests]):
+        return 1
+    return max((each.threads for each in requests), default=1)
+
+
 def output_bytes(priced: Priced) -> int:
     return sum(priced.sizes.get(read.slot, 0) for read in priced.graph.outputs.values())
 
@@ -77,7 +85,8 @@ class _Fitter:
         for place in self._budgets:
             choice = self._improved(choice, replace(choice, resident=choice.resident | {place}))
         spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
-        if lanes > 1 and (HOST in choice.resident or spare > lanes * _SOLO_ROOM_BYTES):
+        wants_solo = lanes > 1 and gains_from_threads([each.priced for each in self._requests])
+        if wants_solo and (HOST in choice.resident or spare > lanes * _SOLO_ROOM_BYTES):
             choice = self._improved(choice, replace(choice, has_solo=True))
         spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
         choice = self._widened(replace(choice, queue_bytes=min(spare // 32, _MOST_QUEUE_BYTES)))
@@ -85,7 +94,7 @@ class _Fitter:
 
     def _lane_counts(self) -> Iterator[int]:
         """Those that leave no core idle."""
-        return (count for count in range(self._threads, 0, -1) if self._threads % count == 0)
+        return (count for count in range(most_lanes(self._requests), 0, -1) if self._threads % count == 0)
 
     def _fits(self, choice: _Choice) -> bool:
         return self.layout(choice).fits()
@@ -182,7 +191,7 @@ class _Fitter:
             for state in plan.graph.states:
                 fixed[plan.graph.place_of(state.slot)]["constants and state"] += state.type.nbytes
         for backend, nbytes in work.items():
-            fixed[places[backend]][WORK] += nbytes + nbytes // 32  # An arena's own bookkeeping.
+            fixed[places[backend]][WORK] += with_bookkeeping(nbytes)
         # Results wait there for their turn, so there is always room for a full window in each lane.
         waiting = max((choice.lanes * plan.pace.window * output_bytes(plan.priced) for plan in plans), default=0)
         queue_bytes = host["queue"] = waiting + choice.queue_bytes

@@ -14,6 +14,11 @@ from tightrope.schemas.units import KiB
 SLACK_BYTES = 256 * KiB
 
 
+def with_bookkeeping(work_bytes: int) -> int:
+    """What a block of work memory costs, with the arena's own tables."""
+    return work_bytes + work_bytes // 32
+
+
 @dataclass(frozen=True, slots=True)
 class Pace:
     """How many items a window takes, and how many elements of a loop go through its body together."""

@@ -12,11 +12,11 @@ from pathlib import Path
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.registry import backend_class
-from tightrope.runtime.execution.blueprint import SEGMENT_BYTES
+from tightrope.runtime.execution.jobs import SEGMENT_BYTES, Cut, job_for
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.child import call_in_child
 from tightrope.runtime.models.memo import Memo
-from tightrope.runtime.models.prepare import cached_facts, prepare
+from tightrope.runtime.models.prepare import facts_of
 from tightrope.runtime.models.probing import example_inputs
 from tightrope.runtime.models.sources import content_digest
 from tightrope.runtime.planning.graph import BackendKey, Call, Graph, Infer, ModelUse, walk
@@ -99,13 +99,12 @@ class Bench:
     def _job(self, model: str, use: ModelUse) -> Job:
         graph = replace(self._graph, models={**self._graph.models, model: use})
         settings = place(graph, self._wishes, self._backend_for)[model].settings
-        is_cut = use.spec.variant != "whole" and use.source.signature.weight_bytes > SEGMENT_BYTES * 5 // 4
-        return Job(use.source.file, settings, self._probes[model], SEGMENT_BYTES if is_cut else None)
+        return job_for(use, settings, self._probes[model], Cut.ALL)
 
     def _run(self, model: str, use: ModelUse, paths: Sequence[Path]) -> tuple[Path, float]:
         job, digest = self._job(model, use), content_digest(use.source)
         backend = self._backend_for((job.settings.engine, job.settings.device))
-        facts = cached_facts(backend, job, digest) or prepare(backend, job, digest)
+        facts = facts_of(backend, job, digest)
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         arguments = (type(backend), job, facts, tuple(use.source.signature.outputs), paths, folder)
         if not backend.needs_child:

@@ -143,6 +143,18 @@ def test_fusing_keeps_the_result(height, width, side, name, max_side):
     assert np.allclose(fused.frame.to_original, expected.frame.to_original)
 
 
+@seeded
+@given(lengths, lengths, st.sampled_from([9, 40, 300]), st.sampled_from(["nchw", "nhwc"]), st.booleans())
+def test_fusing_normalize_gives_the_same_tensor(height, width, side, layout, crops):
+    photo, resize = (
+        open_photo(noise(height, width).pixels),
+        Decode().fuse(Resize(size=[side + 3, side], filter="bicubic")),
+    )
+    resize = resize.fuse(CenterCrop(size=side)) if crops else resize
+    normalize = Normalize(mean=[0.1, 0.2, 0.3], channels="bgr", layout=layout)
+    assert np.array_equal(run(resize.fuse(normalize), photo), normalize.run(resize.run(photo)))
+
+
 @pytest.mark.parametrize("antialias", [True, False])
 @pytest.mark.parametrize("shape", [(10, 10_000), (10_000, 10)])
 def test_a_thin_image_needs_no_huge_intermediate(shape, antialias):

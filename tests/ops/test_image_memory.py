@@ -95,6 +95,7 @@ def test_decoding_a_phones_heic():
     [
         "Resize(size=2000, filter='lanczos'), blank(100, 100)",
         "Resize(size=1200, filter='area'), blank()",
+        "Resize(size=2000).fuse(Normalize(layout='nhwc')), blank()",
         "Resize(size=8), blank(20_000, 9)",
         "Resize(size=8), blank(9, 20_000)",
         "Resize(size=[300, 1900], filter='bicubic'), blank()",

@@ -12,7 +12,7 @@ from collections import Counter
 
 from tightrope.runtime.backends.base import Backend, Device, Inspection, Model, WorkExceeded
 from tightrope.schemas.errors import EngineError
-from tightrope.schemas.facts import ModelFacts, Segment
+from tightrope.schemas.facts import ModelFacts, Scaling, Segment, Timing
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.values import Typed, type_of
@@ -45,8 +45,8 @@ class Books:
 BOOKS = Books()
 
 
-def strict_model(weights, work=1, add=1, **settings):
-    data = json.dumps({"weights": weights, "work": work, "add": add}).encode()
+def strict_model(weights, work=1, add=1, seconds=0, scaling=None, **settings):
+    data = json.dumps({"weights": weights, "work": work, "add": add, "seconds": seconds, "scaling": scaling}).encode()
     return {"data": data, "cache": False, "engine": f"{__name__}:StrictBackend", **settings}
 
 
@@ -128,7 +128,10 @@ class StrictBackend(Backend):
             )
             for index, group in enumerate(groups)
         )
-        return ModelFacts(segments, model["work"] * MiB, TENSOR.nbytes, {"y": TENSOR})
+        timing = Timing(model["scaling"] and Scaling(*model["scaling"]))
+        return ModelFacts(
+            segments, model["work"] * MiB, TENSOR.nbytes, {"y": TENSOR}, seconds=model["seconds"], timing=timing
+        )
 
     def identity(self):
         return "strict"
