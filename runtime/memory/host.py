@@ -14,7 +14,7 @@ from pathlib import Path
 from tightrope.schemas.units import KiB, MiB
 
 LINUX = sys.platform == "linux"
-_THREAD_HEAP_MIB = 64  # The size of one of glibc's per-thread heaps.
+THREAD_HEAP_BYTES = 64 * MiB  # The size of one of glibc's per-thread heaps.
 
 
 @cache
@@ -43,13 +43,13 @@ def status_bytes(name: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(name.encode())) * KiB
 
 
-def give_back(freed_bytes: int) -> None:
+def give_back(freed_bytes: int = THREAD_HEAP_BYTES) -> None:
     """Return freed heap to the system. `freed_bytes` is about how much the calling thread has freed."""
     if not LINUX or not hasattr(libc(), "malloc_trim"):
         return
     # malloc_trim skips the free top of a thread's heap, and the mallopt that would cure that slows the whole
     # process. Allocating that space makes it ours, and so safe to discard.
-    blocks = [libc().malloc(MiB) for _ in range(min(_THREAD_HEAP_MIB, 2 * freed_bytes // MiB))]
+    blocks = [libc().malloc(MiB) for _ in range(min(THREAD_HEAP_BYTES, 2 * freed_bytes) // MiB)]
     for block in filter(None, blocks):
         first_page = block + -block % mmap.PAGESIZE
         libc().madvise(first_page, MiB - mmap.PAGESIZE, mmap.MADV_DONTNEED)

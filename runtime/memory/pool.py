@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tightrope.runtime.backends.base import Model
-from tightrope.runtime.memory.host import give_back, resident_bytes
+from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, give_back, resident_bytes
 from tightrope.runtime.memory.pages import Pages
 from tightrope.runtime.planning.eviction import Cycle, victim
 from tightrope.schemas.facts import HOST
@@ -22,7 +22,6 @@ from tightrope.schemas.units import KiB, MiB
 
 _CRUMB_BYTES = 512 * KiB  # Freed heap under this is within each lane's fixed allowance.
 _NEAR_BYTES = 3 * MiB
-_THREAD_HEAP_BYTES = 64 * MiB
 
 
 @dataclass(eq=False, slots=True)
@@ -84,7 +83,7 @@ class Pool:
     @property
     def is_tight(self) -> bool:
         """Where weights are swapped, they fill whatever is spare."""
-        return not self.keeps_weights or self.spare < self.lanes * _THREAD_HEAP_BYTES
+        return not self.keeps_weights or self.spare < self.lanes * THREAD_HEAP_BYTES
 
     def can_spare_freed_heap(self) -> bool:
         """Heap that is given back must be faulted in again, which costs a small model a fifth of its speed."""
@@ -250,7 +249,7 @@ class Claim:
     def settle(self, *, surely: bool = False) -> None:
         """Return what has been freed to the pool, and to the system if the budget is close."""
         freed = self._held - self.used
-        is_worth_it = freed > _THREAD_HEAP_BYTES or (freed > _CRUMB_BYTES and not self.pool.can_spare_freed_heap())
+        is_worth_it = freed > THREAD_HEAP_BYTES or (freed > _CRUMB_BYTES and not self.pool.can_spare_freed_heap())
         if (surely or is_worth_it) and self.pool.place == HOST:
             give_back(freed + surely * _NEAR_BYTES)
         with self.pool.ledger.changed:

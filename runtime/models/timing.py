@@ -27,6 +27,7 @@ _SECONDS = (0.002, 2.0)  # A quicker run is mostly Python's time, and timing a s
 _CHILD_BYTES = 64 * MiB
 _MOST_RUN_BYTES = 256 * MiB
 _BUSY_CORES = 1.7  # If two lanes got less, other programs were in the way.
+_TRIES, _USUAL = 3, 1.15
 _WORTHWHILE = 1.05
 _CALL_SECONDS = 100e-6  # What the executor spends on one run of one segment.
 
@@ -77,6 +78,18 @@ class _Timer:
         self._rounds = min(max(int(_SECONDS_OF_ROUNDS / facts.seconds), _ROUNDS[0]), _ROUNDS[1])
 
     def scaling(self) -> Scaling | None:
+        """A surprising result is tried again, and the best of each figure kept: disturbances only slow a run."""
+        found: list[Scaling] = []
+        for _ in range(_TRIES):
+            if (scaling := self._scaling_once()) is None:
+                return None
+            found.append(scaling)
+            best = Scaling(max(each.two_threads for each in found), max(each.two_lanes for each in found))
+            if _USUAL < best.two_threads < _USUAL * best.two_lanes:
+                break
+        return best
+
+    def _scaling_once(self) -> Scaling | None:
         """Two cores stand for any number, so that the answer holds for any `threads`."""
         self._make_room(2)
         with ThreadPoolExecutor(2) as lanes:
@@ -101,7 +114,7 @@ class _Timer:
         return None
 
     def _make_room(self, rows: int) -> None:
-        self._backend.resize_work(rows * self._facts.work_bytes + MiB)
+        self._backend.resize_work(rows * self._facts.work_bytes * 5 // 4)
 
     def _seconds_for_a_row(self, rows: int) -> float:
         (spent,) = self._through(rows, [(1, _run)])

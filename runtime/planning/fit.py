@@ -37,6 +37,7 @@ class _Choice:
     resident: frozenset[str] = frozenset()
     pace: Pace = field(default_factory=Pace)
     has_solo: bool = False
+    work_slack: float = 0
     queue_bytes: int = 0
 
 
@@ -84,6 +85,8 @@ class _Fitter:
         choice = replace(choice, lanes=lanes)
         for place in self._budgets:
             choice = self._improved(choice, replace(choice, resident=choice.resident | {place}))
+        if lanes > 1:  # Lanes leave holes in each other's way, and a run that finds no room must start again, alone.
+            choice = self._improved(choice, replace(choice, work_slack=1 / 4 if HOST in choice.resident else 1 / 8))
         spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
         wants_solo = lanes > 1 and gains_from_threads([each.priced for each in self._requests])
         if wants_solo and (HOST in choice.resident or spare > lanes * _SOLO_ROOM_BYTES):
@@ -185,7 +188,9 @@ class _Fitter:
                 if need.model:
                     placement = plan.graph.placements[need.model]
                     places[placement.backend] = placement.place
-                    work[placement.backend] = max(work.get(placement.backend, 0), choice.lanes * need.work_bytes)
+                    slack = int(need.work_bytes * choice.work_slack) if placement.place == HOST else 0
+                    shares = choice.lanes * (need.work_bytes + slack)
+                    work[placement.backend] = max(work.get(placement.backend, 0), shares)
             for slot in plan.graph.constants:
                 host["constants and state"] += plan.priced.sizes[slot]
             for state in plan.graph.states:

@@ -25,7 +25,7 @@ from tightrope.runtime.precision import spool
 from tightrope.runtime.precision.spool import Samples, Tensors
 from tightrope.schemas.errors import InputError, PipelineError, TightropeError
 from tightrope.schemas.types import TensorType
-from tightrope.schemas.units import MiB, format_size
+from tightrope.schemas.units import format_size
 from tightrope.schemas.values import size_of, type_of
 
 T = TypeVar("T")
@@ -164,7 +164,7 @@ def collect(
                 raise cache.CacheError(error) from error
             except Exception as error:
                 faults[name] = str(error) if isinstance(error, TightropeError) else f"{type(error).__name__}: {error}"
-        give_back(64 * MiB)
+        give_back()
         unanswered = {model: [p for p in fed if p not in collector.answers] for model, fed in collector.fed.items()}
         if not (collector.is_blocked and any(unanswered.values())):
             break

@@ -8,10 +8,9 @@ from typing import BinaryIO
 from onnx import GraphProto, ModelProto, NodeProto
 
 from tightrope.runtime.models.onnx.pieces import Span
-from tightrope.runtime.models.onnx.skeleton import SMALL_BYTES, refer, subgraphs, tensors_in
+from tightrope.runtime.models.onnx.skeleton import SMALL_BYTES, append_weight, subgraphs, tensors_in
 
 WEIGHTS_FILE = "model.onnx_data"
-_ALIGNMENT = 64
 
 
 def _rename(graph: GraphProto, renamed: Callable[[str], str]) -> None:
@@ -47,9 +46,7 @@ class Stitcher:
         _rename(graph, lambda name: names.get(name, f"tightrope/int8/{self._count}/{name}"))
         for tensor in tensors_in(graph):
             if len(tensor.raw_data) > SMALL_BYTES:
-                self._weights_file.write(bytes(-self._weights_file.tell() % _ALIGNMENT))
-                offset = self._weights_file.tell()
-                refer(tensor, WEIGHTS_FILE, offset, self._weights_file.write(tensor.raw_data))
+                append_weight(tensor, self._weights_file, WEIGHTS_FILE, [tensor.raw_data])
                 tensor.ClearField("raw_data")
         self._model.graph.node.extend(graph.node)
         self._model.graph.initializer.extend(graph.initializer)

@@ -1,4 +1,4 @@
-"""Products run as convolutions, and feature maps cross cuts blocked. The answers stay those of plain onnxruntime."""
+"""What is done to a graph after onnxruntime has optimised it. The answers stay those of plain onnxruntime."""
 
 import numpy as np
 import onnx
@@ -75,7 +75,7 @@ def test_a_model_that_may_get_no_tokens_keeps_its_products(tmp_path, monkeypatch
 
 
 @needs_avx2
-@pytest.mark.parametrize("channels", [64, 40])
+@pytest.mark.parametrize("channels", [48, 64, 40])
 @pytest.mark.parametrize("side", [12, "side"])
 def test_feature_maps_cross_cuts_blocked(side, channels, tmp_path, monkeypatch):
     weights = weights_of(stem=(channels, 3, 3, 3), **{f"w{i}": (channels, channels, 3, 3) for i in range(8)})
@@ -92,5 +92,28 @@ def test_feature_maps_cross_cuts_blocked(side, channels, tmp_path, monkeypatch):
     shapes = [(1, 3, 12, 12), (1, 3, 12, 12) if side == 12 else (1, 3, 7, 7)]
     segments = prepared_nodes(proto, shapes, "cut", tmp_path, monkeypatch)
     assert len(segments) >= 4 and not any("AveragePool" in each for each in segments)
-    if channels == 64:
+    if channels != 40:
         assert any(not {"ReorderInput", "ReorderOutput"} & set(each) for each in segments)
+
+
+@needs_avx512
+@pytest.mark.parametrize("variant", ["whole", "cut"])
+def test_rows_are_convolved_in_pairs(variant, tmp_path, monkeypatch):
+    weights = weights_of(a=(64, 3, 3, 3), b=(80, 64, 3, 3), c=(80, 80, 3, 3), d=(80, 80, 3, 3), bias=(80,))
+    same = {"pads": [1] * 4}
+    nodes = [
+        node("Conv", ["x", "a"], ["t0"], **same),
+        node("Conv", ["t0", "b", "bias"], ["t1"], **same),
+        node("LeakyRelu", ["t1"], ["t2"], alpha=0.3),
+        node("Conv", ["t2", "c"], ["t3"], **same),
+        node("Add", ["t3", "t2"], ["t4"]),
+        node("Relu", ["t4"], ["t5"]),
+        node("Conv", ["t5", "c", "bias"], ["t6"], **same),
+        node("Add", ["t6", "t5"], ["t7"]),
+        node("Tanh", ["t7"], ["t8"]),
+        node("Conv", ["t8", "d"], ["y"], strides=[2, 2], **same),
+    ]
+    proto = model(nodes, {"x": ["n", 3, "h", "w"]}, {"y": ["n", 80, "i", "j"]}, weights)
+    shapes = [(1, 3, 64, 64), (2, 3, 7, 10), (1, 3, 1, 1), (1, 3, 2, 33), (0, 3, 8, 8)]
+    segments = prepared_nodes(proto, shapes, variant, tmp_path, monkeypatch)
+    assert sum(each.count("Concat") for each in segments) >= 2

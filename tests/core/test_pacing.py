@@ -52,3 +52,9 @@ def test_a_model_is_timed_once(tmp_path, monkeypatch):
             assert pipeline.run(x)["y"].shape == x.shape
         stamps.append([each.stat().st_mtime_ns for each in tmp_path.glob("*/timings/*/answer.json")])
     assert len(stamps[0]) == 1 and stamps[0] == stamps[1]
+
+
+def test_lanes_get_more_work_memory_than_the_sum_of_their_runs_if_there_is_room():
+    spec = {**one_model(b""), "models": {"m": strict_model([1], work=8)}}
+    with Pipeline(spec, threads=2) as pipeline:
+        assert pipeline.plan().fixed_bytes["host"]["work memory"] >= 20 << 20

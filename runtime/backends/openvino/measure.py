@@ -12,7 +12,7 @@ from tightrope.runtime.backends.openvino.model import CompiledModel
 from tightrope.runtime.memory.host import give_back, resident_bytes
 from tightrope.runtime.models.probing import Unattended, peak_growth
 from tightrope.schemas.errors import EngineError
-from tightrope.schemas.units import KiB, MiB
+from tightrope.schemas.units import KiB
 from tightrope.schemas.values import Array
 
 _MODEL_BYTES = 256 * KiB
@@ -31,7 +31,7 @@ class Footprint:
 
 def footprint(model: CompiledModel, feed: Sequence[Array] | None, streams: int) -> Footprint:
     outputs, seconds, failure = None, 0.0, ""
-    give_back(64 * MiB)
+    give_back()
     with closing(model):
         with peak_growth() as growth:
             before = resident_bytes()

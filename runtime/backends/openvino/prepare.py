@@ -13,7 +13,7 @@ from tightrope.runtime.backends.openvino.engine import cause_of, core, has_bf16,
 from tightrope.runtime.backends.openvino.inspect import is_ir, names_of
 from tightrope.runtime.backends.openvino.measure import footprint
 from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, Recipe, reshape
-from tightrope.runtime.memory.host import resident_bytes, usable_cores
+from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, resident_bytes, usable_cores
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.probing import example_inputs
 from tightrope.schemas.errors import EngineError, PipelineError, TightropeError
@@ -145,7 +145,7 @@ class _Preparation:
         feed = None if self._values is None else [self._values[name] for name in inputs]
         fed_bytes = sum(each.nbytes for each in feed or ())
         recipe = Recipe(precision, self._streams, shapes)
-        size = footprint(CompiledModel(source, recipe, 1, settings.options, 64 * MiB), feed, self._streams)
+        size = footprint(CompiledModel(source, recipe, 1, settings.options, THREAD_HEAP_BYTES), feed, self._streams)
         if size.failure:
             self._notes.append(f"its work memory is a guess, since it did not run on made-up inputs ({size.failure})")
         made = self._values and size.outputs and self._values | dict(zip(outputs, size.outputs, strict=True))

@@ -22,7 +22,7 @@ from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.units import KiB
 
-_PREPARED_VERSION = 2  # Raise it when preparing would give other files or facts.
+_PREPARED_VERSION = 3  # Raise it when preparing would give other files or facts.
 
 
 class OrtBackend(Backend):

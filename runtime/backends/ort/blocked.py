@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+from tightrope.runtime.backends.identity import cpu_identity
 from tightrope.runtime.models.onnx.flow import reads_of
+from tightrope.runtime.models.onnx.skeleton import offset_of
+from tightrope.schemas.values import Array
 
 DOMAIN = "com.microsoft.nchwc"
 BLOCK = 16  # Channels in a block with AVX-512, and a multiple of the number with any other instructions.
+
+
+def has_full_blocks() -> bool:
+    """Whether a block is `BLOCK` channels. Edits that lay weights out were measured only there."""
+    return "AVX512F" in cpu_identity()
+
+
+def read_weight(weight: TensorProto, weights_file: Path) -> Array:
+    """Flat, since a blocked one does not lie as its shape says."""
+    return np.fromfile(weights_file, np.float32, math.prod(weight.dims), offset=offset_of(weight))
 
 
 def blocked_node(op: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:

@@ -22,7 +22,7 @@ from tightrope.runtime.backends.ort.device import Connection
 from tightrope.runtime.backends.ort.device_model import DeviceModel, DeviceRecipe
 from tightrope.runtime.backends.ort.options import TENSORRT
 from tightrope.runtime.backends.ort.providers import CPU
-from tightrope.runtime.memory.host import give_back, resident_bytes, status_bytes
+from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, give_back, resident_bytes, status_bytes
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.onnx.inspect import declared_type
 from tightrope.runtime.models.onnx.pieces import Cutter, Piece, Span
@@ -133,16 +133,16 @@ class _Preparation:
         lifted = [math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in recipe.lifted]
         weights = sum(lifted) or sum(map(bytes_of, tensors_in(piece.model.graph)))
         feed = self._on_device([self._values[name] for name in span.inputs]) if self._values is not None else None
-        give_back(64 * MiB)
+        give_back()
         heap, resident, used = status_bytes("RssAnon"), resident_bytes(), provider.used_bytes()
-        with closing(_Watched(connection, source, recipe, settings, 64 * MiB)) as model:
+        with closing(_Watched(connection, source, recipe, settings, THREAD_HEAP_BYTES)) as model:
             model.folder = self._scratch
             with peak_growth() as opening:
                 model.load()
             self._on_cpu += model.nodes_on_cpu()
             outputs = self._outputs(model, span)
             scratch, passing = self._run(model, span, feed)
-            give_back(64 * MiB)
+            give_back()
             fixed = max(0, status_bytes("RssAnon") - heap) + _SESSION_BYTES
             if used is not None:  # A session's arena stays until it closes.
                 weights = max(weights, (provider.used_bytes() or 0) - used)

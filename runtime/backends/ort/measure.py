@@ -44,7 +44,7 @@ class Trial:
 
 
 def footprint(source: Path | bytes, recipe: Recipe, settings: Settings, weight_bytes: int) -> Footprint:
-    give_back(64 * MiB)
+    give_back()
     before = status_bytes("RssAnon")
     with closing(CpuModel(source, recipe, 1, settings.options, weight_bytes)) as model:
         with peak_growth() as growth:

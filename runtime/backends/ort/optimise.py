@@ -9,14 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.backends.ort.arena import ARENA
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, run_options, session_options
 from tightrope.runtime.backends.ort.model import CpuModel, Recipe
-from tightrope.runtime.backends.ort.products import convolve_products, wide_inputs
-from tightrope.runtime.backends.ort.seams import Seams, leave_blocked, read_blocked, taking_blocked
+from tightrope.runtime.backends.ort.seams import taking_blocked
+from tightrope.runtime.backends.ort.tuning import Tuning, agree, edit
 from tightrope.runtime.memory.host import give_back
 from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.models.onnx.pieces import Piece
@@ -27,7 +26,6 @@ from tightrope.schemas.units import KiB, MiB
 from tightrope.schemas.values import Array
 
 STRAY_BYTES = 16 * KiB  # What a session may keep in the arena.
-_ROUNDING = 1e-4  # Of the largest value.
 
 
 def _save_optimised(
@@ -73,54 +71,34 @@ def with_arena_checked(source: Path | bytes, recipe: Recipe, settings: Settings)
     return replace(recipe, in_arena=True)
 
 
-def _agrees(got: Array, expected: Array, *, is_blocked: bool) -> bool:
-    """As far as sums in another order do. A blocked tensor holds the same values in other places."""
-    if is_blocked:
-        got, expected = np.sort(got, axis=None), np.sort(expected, axis=None)
-    slack = _ROUNDING * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return got.shape == expected.shape and np.allclose(got, expected, rtol=0, atol=slack, equal_nan=True)
-
-
 def _tuned(
-    piece: Piece, source: Path, folder: Path, settings: Settings, feed: Sequence[Array], seams: Seams
+    source: Path, folder: Path, settings: Settings, feed: Sequence[Array], tuning: Tuning
 ) -> tuple[int, ...] | None:
-    """Leaves it in `folder`, optimised and then kept more in the blocked layout, and gives its blocked outputs.
-
-    None if there is nothing to gain, or if it then answers differently.
-    """
-    inputs = wide_inputs(piece.model)
-    has_maps_to_pass = seams.inner_outputs and any(node.op_type == "Conv" for node in piece.model.graph.node)
-    if settings.optimize != "all" or piece.is_random or not (inputs or seams.blocked_inputs or has_maps_to_pass):
-        return None
-    unpacked, path = replace(settings, options={**settings.options, **UNPACKED}), folder / MODEL_FILE
+    """Leaves it in `folder`, optimised and edited, and gives its blocked outputs; None if that came to nothing."""
+    unpacked = replace(settings, options={**settings.options, **UNPACKED})
     try:
         expected = _save_optimised(source, folder, unpacked, feed, packed=False)
-        give_back(sum(piece.weights.values()))
-        model = onnx.load(path, load_external_data=False)
-        read_blocked(model, seams.blocked_inputs)
-        blocked = leave_blocked(model, seams.inner_outputs)
-        has_changed = convolve_products(model, inputs, folder / WEIGHTS_FILE) or blocked or seams.blocked_inputs
-        if expected is None or not has_changed:
+        give_back()
+        if expected is None or (blocked := edit(folder, tuning)) is None:
             return None
-        path.write_bytes(model.SerializeToString())
-        with closing(CpuModel(folder, Recipe(in_arena=False), 1, unpacked.options)) as tuned:
-            tuned.load()
-            pairs = enumerate(zip(tuned.run(feed, Unattended()), expected, strict=True))
-        return blocked if all(_agrees(a, b, is_blocked=index in blocked) for index, (a, b) in pairs) else None
-    except Exception:  # The layout is onnxruntime's own affair, and a later version may change it.
+        give_back()
+        with closing(CpuModel(folder, Recipe(in_arena=False), 1, unpacked.options)) as model:
+            model.load()
+            return blocked if agree(model.run(feed, Unattended()), expected, blocked) else None
+    except Exception:  # The blocked layout is onnxruntime's own affair, and a later version may change it.
         return None
     finally:
-        give_back(sum(piece.weights.values()))
+        give_back()
 
 
-def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Array] | None, seams: Seams) -> Recipe:
+def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Array] | None, tuning: Tuning) -> Recipe:
     plain, tuned = folder / "plain", folder / "tuned"
     plain.mkdir()
     tuned.mkdir()
-    if seams.blocked_inputs:
-        piece = replace(piece, model=taking_blocked(piece.model, seams.blocked_inputs))
+    if tuning.blocked_inputs:
+        piece = replace(piece, model=taking_blocked(piece.model, tuning.blocked_inputs))
     source = piece.write(plain)
-    blocked = None if feed is None else _tuned(piece, source, tuned, settings, feed, seams)
+    blocked = None if feed is None or tuning == Tuning() else _tuned(source, tuned, settings, feed, tuning)
     shutil.rmtree(tuned if blocked is None else plain)
     if blocked is not None:
         source, settings = tuned / MODEL_FILE, replace(settings, optimize="none")

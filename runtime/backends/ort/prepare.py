@@ -12,7 +12,7 @@ from tightrope.runtime.backends.ort.arena import ARENA
 from tightrope.runtime.backends.ort.measure import footprint, least_work
 from tightrope.runtime.backends.ort.model import Recipe
 from tightrope.runtime.backends.ort.optimise import STRAY_BYTES, optimise, with_arena_checked
-from tightrope.runtime.backends.ort.seams import Seams
+from tightrope.runtime.backends.ort.tuning import Tuning, tuning_for
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.onnx.pieces import Cutter, Piece, Span
 from tightrope.runtime.models.probing import example_inputs, shed_library_pages
@@ -54,14 +54,13 @@ class _Preparation:
             notes=tuple(filter(None, (note, *self._notes))),
         )
 
-    def _seams(self, span: Span) -> Seams:
-        return Seams(
-            tuple(index for index, name in enumerate(span.inputs) if name in self._blocked),
-            tuple(index for index, name in enumerate(span.outputs) if name not in self._cutter.outputs),
-        )
+    def _tuning(self, piece: Piece, span: Span, feed: list[Array] | None) -> Tuning:
+        blocked = [index for index, name in enumerate(span.inputs) if name in self._blocked]
+        inner = [index for index, name in enumerate(span.outputs) if name not in self._cutter.outputs]
+        return tuning_for(piece, self._job.settings, feed, blocked, inner)
 
     def _build(
-        self, piece: Piece, key: str, part: str, feed: list[Array] | None, seams: Seams
+        self, piece: Piece, key: str, part: str, feed: list[Array] | None, tuning: Tuning
     ) -> tuple[Path | bytes, Recipe]:
         file, settings = self._job.file, self._job.settings
         if file.data is not None:
@@ -69,16 +68,17 @@ class _Preparation:
             return file.data, with_arena_checked(file.data, private, settings)
         with cache.building("segments", key, f"{file.label} {part}") as draft:
             if draft:
-                (draft / "recipe.json").write_text(json.dumps(asdict(optimise(piece, draft, settings, feed, seams))))
+                (draft / "recipe.json").write_text(json.dumps(asdict(optimise(piece, draft, settings, feed, tuning))))
         folder = cache.folder_of("segments", key)
         return folder, Recipe(**json.loads((folder / "recipe.json").read_bytes()))
 
     def _segment(self, span: Span, part: str) -> Segment:
         settings = self._job.settings
-        piece, seams = self._cutter.piece(span, self._types), self._seams(span)
-        key = cache.key_of(piece.digest, self._identity, settings.optimize, settings.options, asdict(seams))
+        piece = self._cutter.piece(span, self._types)
         feed = None if self._values is None else [self._values[name] for name in span.inputs]
-        source, recipe = self._build(piece, key, part, feed, seams)
+        tuning = self._tuning(piece, span, feed)
+        key = cache.key_of(piece.digest, self._identity, settings.optimize, settings.options, asdict(tuning))
+        source, recipe = self._build(piece, key, part, feed, tuning)
         self._blocked.update(span.outputs[index] for index in recipe.blocked_outputs)
         ARENA.grant(None, self._work)
         size = footprint(source, recipe, settings, sum(piece.weights.values()))

@@ -13,8 +13,14 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from tightrope.runtime.backends.identity import cpu_identity
-from tightrope.runtime.backends.ort.blocked import BLOCK, blocked_node, import_domain, replace_nodes
+from tightrope.runtime.backends.ort.blocked import (
+    BLOCK,
+    blocked_node,
+    has_full_blocks,
+    import_domain,
+    read_weight,
+    replace_nodes,
+)
 from tightrope.runtime.models.onnx.flow import reads_of
 from tightrope.runtime.models.onnx.inspect import inferred_types
 from tightrope.runtime.models.onnx.skeleton import bytes_of, is_external, offset_of
@@ -29,17 +35,17 @@ def _is_wide(weight: TensorProto) -> bool:
     return is_matrix and bytes_of(weight) >= _LEAST_BYTES and not any(side % BLOCK for side in weight.dims)
 
 
-def wide_inputs(model: ModelProto) -> frozenset[str]:
+def wide_inputs(model: ModelProto) -> tuple[str, ...]:
     """Before optimising, while shapes can be inferred: the tensors [batch, tokens, width] that wide products read.
 
     The number of tokens must be fixed, since a convolution refuses none and a product does not.
     """
     wide = {each.name for each in model.graph.initializer if _is_wide(each)}
     names = {node.input[0] for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in wide}
-    if not names or "AVX512F" not in cpu_identity():
-        return frozenset()
+    if not names or not has_full_blocks():
+        return ()
     shapes = {name: kind.shape or () for name, kind in inferred_types(model).items() if name in names}
-    return frozenset(name for name, shape in shapes.items() if len(shape) == 3 and shape[1])
+    return tuple(name for name, shape in shapes.items() if len(shape) == 3 and shape[1])
 
 
 def convolve_products(model: ModelProto, inputs: Collection[str], weights_file: Path) -> bool:
@@ -125,7 +131,7 @@ class _Rewriter:
     def _lay_out(self, weight: TensorProto) -> None:
         """[depth, width] becomes [width / 16, depth, 16], in the same bytes."""
         depth, width = weight.dims
-        matrix = np.fromfile(self._weights_file, np.float32, depth * width, offset=offset_of(weight))
+        matrix = read_weight(weight, self._weights_file)
         with self._weights_file.open("r+b") as file:
             file.seek(offset_of(weight))
             file.writelines(columns.tobytes() for columns in matrix.reshape(depth, -1, BLOCK).transpose(1, 0, 2))

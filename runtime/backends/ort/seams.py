@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from onnx import ModelProto, helper
 
@@ -11,14 +10,6 @@ from tightrope.runtime.backends.ort.blocked import BLOCK, DOMAIN, blocked_node, 
 from tightrope.runtime.models.onnx.flow import attributes_of
 
 _BLOCKED, _PLAIN = "/blocked", "/plain"
-
-
-@dataclass(frozen=True, slots=True)
-class Seams:
-    """Positions among a segment's tensors."""
-
-    blocked_inputs: tuple[int, ...]
-    inner_outputs: tuple[int, ...]  # Those that only later segments read.
 
 
 def taking_blocked(original: ModelProto, positions: Collection[int]) -> ModelProto:

@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
 from tightrope.runtime.models.builders.checkpoint import Checkpoint, Floats
+from tightrope.runtime.models.onnx.skeleton import append_weight
 
 WEIGHTS_FILE = "model.onnx_data"
 
 _OPSET = 20  # The first with Gelu.
 _IR_VERSION = 9
-_ALIGNMENT = 64
 _ROWS_AT_ONCE = 64
 
 Shape = Sequence[int | str]
@@ -53,16 +53,10 @@ class Graph:
         return name
 
     def weight(self, name: str, values: Floats) -> str:
-        file = self._weights_file
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        tensor = self._proto.initializer.add(
-            name=name, dims=values.shape, data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL
-        )
-        for key, value in (("location", WEIGHTS_FILE), ("offset", file.tell()), ("length", values.size * 4)):
-            tensor.external_data.add(key=key, value=str(value))
+        tensor = self._proto.initializer.add(name=name, dims=values.shape, data_type=TensorProto.FLOAT)
         # In slices, so that a transposed view is never copied whole.
-        for start in range(0, len(values), _ROWS_AT_ONCE):
-            file.write(np.ascontiguousarray(values[start : start + _ROWS_AT_ONCE], "<f4").data)
+        slices = (values[start : start + _ROWS_AT_ONCE] for start in range(0, len(values), _ROWS_AT_ONCE))
+        append_weight(tensor, self._weights_file, WEIGHTS_FILE, (np.ascontiguousarray(s, "<f4").data for s in slices))
         return name
 
     def stored(self, name: str) -> str:

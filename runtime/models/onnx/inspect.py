@@ -25,12 +25,12 @@ def declared_type(value: ValueInfoProto) -> TensorType:
 
 
 def inferred_types(model: ModelProto) -> dict[str, TensorType]:
-    """Of its inputs and inner tensors, as far as ONNX can tell."""
+    """As far as ONNX can tell."""
     try:
         graph = onnx.shape_inference.infer_shapes(model).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return {}
-    return {value.name: declared_type(value) for value in (*graph.input, *graph.value_info)}
+    return {value.name: declared_type(value) for value in (*graph.input, *graph.value_info, *graph.output)}
 
 
 def inspect_onnx(file: ModelFile) -> Inspection:

@@ -13,13 +13,20 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.models.onnx.cuts import choose_cuts
 from tightrope.runtime.models.onnx.flow import RANDOM_OPS, Flow, reads_of
-from tightrope.runtime.models.onnx.skeleton import Skeleton, bytes_of, is_external, refer, subgraphs, tensors_in
+from tightrope.runtime.models.onnx.skeleton import (
+    Skeleton,
+    append_weight,
+    bytes_of,
+    is_external,
+    refer,
+    subgraphs,
+    tensors_in,
+)
 from tightrope.runtime.models.onnx.splitting import split_large_layers
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
 from tightrope.schemas.units import MiB
 
-_ALIGNMENT = 64
 _LEAST_PART_BYTES = MiB
 _INITIALIZERS_NEED_NO_INPUTS = 4  # The first IR version in which that is so.
 
@@ -52,10 +59,7 @@ class Piece:
         model.CopyFrom(self.model)
         with (folder / WEIGHTS_FILE).open("wb") as weights:
             for tensor in filter(is_external, tensors_in(model.graph)):
-                weights.write(bytes(-weights.tell() % _ALIGNMENT))
-                offset = weights.tell()
-                weights.writelines(self.skeleton.read(tensor))
-                refer(tensor, WEIGHTS_FILE, offset, weights.tell() - offset)
+                append_weight(tensor, weights, WEIGHTS_FILE, self.skeleton.read(tensor))
         path = folder / MODEL_FILE
         path.write_bytes(model.SerializeToString())
         return path

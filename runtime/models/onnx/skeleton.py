@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +19,7 @@ from tightrope.schemas.units import KiB, MiB
 
 SMALL_BYTES = KiB  # Shapes and other constants that inference must see stay in the graph.
 _IN_PLACE = "\0"  # The location of a weight inside the model file itself.
+_ALIGNMENT = 64
 _MOST_NESTING = 90
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer; fetch the file itself with `git lfs pull`",
@@ -84,6 +85,14 @@ def refer(tensor: TensorProto, location: str, offset: int, length: int) -> None:
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
+
+
+def append_weight(tensor: TensorProto, file: BinaryIO, location: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Write its bytes at the end of the weights file that the model calls `location`, and point it there."""
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    offset = file.tell()
+    file.writelines(chunks)
+    refer(tensor, location, offset, file.tell() - offset)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
