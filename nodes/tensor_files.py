@@ -1,7 +1,6 @@
 """Tensors in .npy and ONNX .pb files.
 
-A .pb file is walked here and not by protobuf, which can only parse a whole message: the size must be known before
-anything is allocated. Both kinds are read in pieces, so reading takes little more than the array itself.
+The size is known before anything is allocated, and reading takes little more than the array itself.
 """
 
 from __future__ import annotations
@@ -25,11 +24,11 @@ from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.units import KiB
 from tightrope.schemas.values import Array
+from tightrope.schemas.wire import LONGEST_VARINT, WireError, fields_in
 
 _PIECE_BYTES = 16 * KiB
 _MOST_AXES = 64
 _MOST_FIELDS = 4096
-_LONGEST_VARINT = 10
 
 # TensorProto's field numbers.
 _DIMS, _DATA_TYPE, _RAW_DATA, _EXTERNAL_DATA = 1, 2, 9, 13
@@ -106,12 +105,17 @@ def _layout(file: BinaryIO, size: int, suffix: str) -> _Layout:
     return layout
 
 
-def _npy_layout(file: BinaryIO, size: int) -> _Layout:
+def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the type. `numpy.load` would allocate whatever these claim."""
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-    except (ValueError, TypeError, SyntaxError, TokenError) as error:
+        return read_header(file)
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
         raise ValueError("its header is cut off or damaged") from error
+
+
+def _npy_layout(file: BinaryIO, size: int) -> _Layout:
+    shape, fortran_order, dtype = npy_header(file)
     if dtype.name not in DTYPES:
         raise ValueError(f"it holds {dtype}; save it as one of {', '.join(DTYPES)}")
     start = file.tell()
@@ -121,7 +125,7 @@ def _npy_layout(file: BinaryIO, size: int) -> _Layout:
 
 def _proto_layout(file: BinaryIO, size: int) -> _Layout:
     fields = _proto_fields(file, size)
-    if sum(map(len, fields[_DIMS] + fields[_DATA_TYPE])) > _MOST_AXES * _LONGEST_VARINT:
+    if sum(map(len, fields[_DIMS] + fields[_DATA_TYPE])) > _MOST_AXES * LONGEST_VARINT:
         raise ValueError(_NOT_A_TENSOR)
     shape, codes = (
         [number for values in _varints(_pieces(file, fields[field])) for number in values.tolist()]
@@ -144,36 +148,14 @@ def _proto_layout(file: BinaryIO, size: int) -> _Layout:
 def _proto_fields(file: BinaryIO, size: int) -> defaultdict[int, list[range]]:
     """Where each field's bytes lie. Joined, a repeated field's spans are its packed form, however it was written."""
     fields = defaultdict(list)
-    for _ in range(_MOST_FIELDS):
-        number, wire_type = divmod(_read_varint(file), 8)
-        start = file.tell()
-        if wire_type == 0:
-            _read_varint(file)
-            end = file.tell()
-        elif wire_type == 2:
-            length = _read_varint(file)
-            start, end = file.tell(), file.tell() + length
-        elif wire_type in (1, 5):
-            end = start + (8 if wire_type == 1 else 4)
-        else:
-            raise ValueError(_NOT_A_TENSOR)
-        if end > size:
-            raise ValueError(_NOT_A_TENSOR)
-        fields[number].append(range(start, end))
-        if file.seek(end) == size:
-            return fields
-    raise ValueError(f"it has over {_MOST_FIELDS} fields; save it with onnx.numpy_helper.from_array")
-
-
-def _read_varint(file: BinaryIO) -> int:
-    number = 0
-    for place in range(_LONGEST_VARINT):
-        if not (byte := file.read(1)):
-            break
-        number |= (byte[0] & 0x7F) << (7 * place)
-        if byte[0] < 0x80:
-            return number
-    raise ValueError(_NOT_A_TENSOR)
+    try:
+        for count, field in enumerate(fields_in(file, range(size))):
+            if count == _MOST_FIELDS:
+                raise ValueError(f"it has over {_MOST_FIELDS} fields; save it with onnx.numpy_helper.from_array")
+            fields[field.number].append(field.body)
+    except WireError:
+        raise ValueError(_NOT_A_TENSOR) from None
+    return fields
 
 
 def _pieces(file: BinaryIO, spans: list[range]) -> Iterator[bytes]:
@@ -191,7 +173,7 @@ def _varints(pieces: Iterator[bytes]) -> Iterator[Array]:
         bounds = np.concatenate(([0], np.flatnonzero(data < 0x80) + 1))
         starts, end = bounds[:-1], bounds[-1]
         rest = data[end:].tobytes()
-        if len(rest) >= _LONGEST_VARINT:
+        if len(rest) >= LONGEST_VARINT:
             break
         shifts = 7 * (np.arange(end) - np.repeat(starts, np.diff(bounds)))
         yield np.bitwise_or.reduceat((data[:end] & 0x7F).astype(np.int64) << shifts, starts)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tightrope.nodes.base import Mismatch, expect
 from tightrope.schemas.errors import InputError
-from tightrope.schemas.types import RecordType, Shape, TensorType, Type
+from tightrope.schemas.types import RecordType, Shape, TensorType, Type, plain_shape
 from tightrope.schemas.units import KiB
 from tightrope.schemas.values import Array
 
@@ -32,7 +32,7 @@ def expect_scores(given: Type) -> TensorType:
 
 def element_count(tensor: TensorType) -> int:
     """An axis that varies counts as 1."""
-    return math.prod(1 if dim is None else dim for dim in tensor.shape or ())
+    return math.prod(plain_shape(tensor))
 
 
 def check_axis(tensor: TensorType, axis: int) -> None:

@@ -12,7 +12,7 @@ from tightrope.runtime.execution.program import Program
 from tightrope.runtime.planning.scope import type_at
 from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import InputError, did_you_mean
-from tightrope.schemas.types import UNKNOWN, TensorType, Type
+from tightrope.schemas.types import UNKNOWN, TensorType, Type, plain_shape
 from tightrope.schemas.values import Array, type_of
 
 Buffers = Mapping[str, Array | DeviceTensor]
@@ -35,7 +35,7 @@ def empty(program: Program, name: str, shape: Sequence[int] | None) -> Array | D
     if made := program.plan.graph.device_outputs.get(name):
         backend = program.workspaces[made[0]].backend
         return DeviceTensor(backend, backend.empty(kind))
-    return np.empty([size or 0 for size in kind.shape or ()], kind.dtype)
+    return np.empty(plain_shape(kind), kind.dtype)
 
 
 def borrowed(program: Program, given: Any) -> Any:

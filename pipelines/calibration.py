@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tightrope.listing import SUFFIXES, files_in
+from tightrope.listing import SUFFIXES, files_in, text_in
 from tightrope.runtime.models.digests import digest_files
 from tightrope.runtime.precision.collecting import MOST_ITEMS, spread
-from tightrope.schemas.errors import PipelineError
+from tightrope.schemas.errors import InputError, PipelineError
 from tightrope.schemas.spec import InputSpec
-from tightrope.schemas.units import MiB, format_size
-
-_MOST_TEXT_BYTES = MiB
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +34,10 @@ class Calibration:
 
 
 def _text_in(path: Path) -> str:
-    if path.stat().st_size > _MOST_TEXT_BYTES:
-        raise PipelineError(f"{path} is larger than {format_size(_MOST_TEXT_BYTES)}, the limit for a calibration text")
     try:
-        return path.read_text(encoding="utf-8-sig").removesuffix("\n")
-    except UnicodeDecodeError:
-        raise PipelineError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        return text_in(path)
+    except InputError as error:  # Here it is the pipeline that cannot be set up.
+        raise PipelineError(str(error)) from None
 
 
 def _files_for(folder: Path, spec: InputSpec) -> list[str]:

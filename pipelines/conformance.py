@@ -19,7 +19,7 @@ from tightrope.runtime.planning.ports import ports_of
 from tightrope.schemas.errors import BudgetError, InputError, PipelineError, TightropeError
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.spec import ModelSpec
-from tightrope.schemas.types import TensorType
+from tightrope.schemas.types import TensorType, plain_shape
 from tightrope.schemas.units import MiB, format_size
 from tightrope.schemas.values import Array
 
@@ -75,7 +75,7 @@ class _Subject:
         random = np.random.default_rng(0)
 
         def made_up(kind: TensorType) -> Array:
-            shape = tuple(size or 1 for size in kind.shape or ())
+            shape = plain_shape(kind)
             most = {"int8": 128, "uint8": 256}.get(kind.dtype or "", 2)  # Wider integers may be indexes.
             values = random.random(shape) if np.dtype(kind.dtype).kind == "f" else random.integers(0, most, shape)
             return np.asarray(values, kind.dtype)

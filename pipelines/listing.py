@@ -1,4 +1,4 @@
-"""The names of a job's inputs: from folders and list files, and kept in little memory."""
+"""A job's inputs on disk: found in folders and list files, and their names kept in little memory."""
 
 # Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
 # ruff: noqa: PTH110, PTH112, PTH113, PTH116, PTH118, PTH208
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightrope.schemas.errors import InputError
+from tightrope.schemas.units import MiB, format_size
 
 # What a folder is searched for, besides videos. A file that is named directly may have any suffix.
 SUFFIXES = {
@@ -26,6 +27,7 @@ SUFFIXES = {
     "text": (".txt", ".md"),
 }
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
+MOST_TEXT_BYTES = MiB
 _LONGEST_LINE = 1 << 17
 
 log = logging.getLogger("tightrope")
@@ -105,3 +107,15 @@ def path_on(line: str) -> str:
     if len(path) > 2 and path[0] == path[-1] and path[0] in "\"'":
         path = path[1:-1]
     return line if path != line and os.path.lexists(line) else path
+
+
+def text_in(path: str | os.PathLike[str]) -> str:
+    """A file given for a text input."""
+    try:
+        if Path(path).stat().st_size > MOST_TEXT_BYTES:
+            raise InputError(f"{path} is larger than {format_size(MOST_TEXT_BYTES)}, the limit for a text file")
+        return Path(path).read_text(encoding="utf-8-sig").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error

@@ -14,6 +14,7 @@ from tightrope.assembly import Files, check, documents_in
 from tightrope.budget import Memory, Runtime, by_place
 from tightrope.loading import load
 from tightrope.precision import with_precisions
+from tightrope.runtime.execution.runtime import Core
 from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.execution.task import StreamState, Task
 from tightrope.runtime.memory.host import resident_bytes
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tightrope.reports.plan import PlanReport
 
 Spec = str | os.PathLike[str] | Mapping[str, Any] | PipelineSpec
+Folder = str | os.PathLike[str] | None
 
 
 class Pipeline(Submitter):
@@ -46,7 +48,7 @@ class Pipeline(Submitter):
         memory: Memory = None,
         device: str | None = None,
         precision: Precision | None = None,
-        calibrate: str | os.PathLike[str] | None = None,
+        calibrate: Folder = None,
         threads: int | None = None,
         set: Mapping[str, Any] | None = None,
         runtime: Runtime | None = None,
@@ -59,45 +61,20 @@ class Pipeline(Submitter):
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise PipelineError(f"`threads` must be a whole number above 0, not {threads!r}")
         before = runtime._core.outside_bytes() if runtime else resident_bytes()
-        self._document = spec if isinstance(spec, Document) else load(spec, set)
-        self._files = Files()
-        graph = check(self._document, self._files)
+        graph = self._checked(spec if isinstance(spec, Document) else load(spec, set))
         limits: dict[str, Any] = {} if max_pending is None else {"max_pending": max_pending}
-        self._core = (runtime or Runtime(self._document.spec.memory | by_place(memory), **limits))._core
+        core = (runtime or Runtime(self._document.spec.memory | by_place(memory), **limits))._core
         try:
-            wishes = Wishes(device, precision, threads, self._document.spec.devices, self._document.folder)
-            self._program = self._core.add(self._settled(graph, wishes, calibrate), wishes, before)
+            _fit({self: graph}, core, Wishes(device, precision, threads), calibrate, before)
         except BaseException:
             if runtime is None:
-                self._core.close()
+                core.close()
             raise
         self._begin(owns_runtime=runtime is None)
 
-    @classmethod
-    def _together(
-        cls,
-        documents: Sequence[Document],
-        runtime: Runtime,
-        wishes: Wishes,
-        calibrate: str | os.PathLike[str] | None = None,
-    ) -> list[Pipeline]:
-        """Several, fitted into the runtime's budget at once."""
-        core, pipelines = runtime._core, [cls.__new__(cls) for _ in documents]
-        before, checked = core.outside_bytes(), []
-        for pipeline, document in zip(pipelines, documents, strict=True):
-            pipeline._core, pipeline._document, pipeline._files = core, document, Files()
-            own = replace(wishes, devices=document.spec.devices, folder=document.folder)
-            checked.append((check(document, pipeline._files), own))
-        graphs = [
-            (each._settled(graph, own, calibrate), own) for each, (graph, own) in zip(pipelines, checked, strict=True)
-        ]
-        for pipeline, program in zip(pipelines, core.add_all(graphs, before), strict=True):
-            pipeline._program = program
-            pipeline._begin(owns_runtime=False)
-        return pipelines
-
-    def _settled(self, graph: Graph, wishes: Wishes, calibrate: str | os.PathLike[str] | None) -> Graph:
-        return with_precisions(graph, wishes, calibrate, self._core, self.inputs, self._content)
+    def _checked(self, document: Document) -> Graph:
+        self._document, self._files = document, Files()
+        return check(document, self._files)
 
     def _content(self) -> tuple[object, object]:
         specs = [_content_of(each.spec) for each in documents_in(self._document)]
@@ -148,6 +125,25 @@ class Pipeline(Submitter):
         """Cancel what is pending, stop what is running, and free the models. It is safe to repeat."""
         self._finalizer.detach()
         self._close()
+
+
+def load_together(documents: Sequence[Document], runtime: Runtime, wishes: Wishes, calibrate: Folder) -> list[Pipeline]:
+    """Fitted into the runtime's budget at once."""
+    before, pipelines = runtime._core.outside_bytes(), [Pipeline.__new__(Pipeline) for _ in documents]
+    graphs = {each: each._checked(document) for each, document in zip(pipelines, documents, strict=True)}
+    _fit(graphs, runtime._core, wishes, calibrate, before)
+    for pipeline in pipelines:
+        pipeline._begin(owns_runtime=False)
+    return pipelines
+
+
+def _fit(graphs: Mapping[Pipeline, Graph], core: Core, wishes: Wishes, calibrate: Folder, outside_before: int) -> None:
+    settled = []
+    for pipeline, graph in graphs.items():
+        own = replace(wishes, devices=pipeline._document.spec.devices, folder=pipeline._document.folder)
+        settled.append((with_precisions(graph, own, calibrate, core, pipeline.inputs, pipeline._content), own))
+    for pipeline, program in zip(graphs, core.add(settled, outside_before), strict=True):
+        pipeline._core, pipeline._program = core, program
 
 
 class Stream(Submitter):

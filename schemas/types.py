@@ -51,8 +51,7 @@ class TensorType(Type):
 
     @property
     def nbytes(self) -> int:
-        count = math.prod(1 if dim is None else dim for dim in self.shape or ())
-        return count * (DTYPES[self.dtype].nbytes if self.dtype in DTYPES else 4)
+        return math.prod(plain_shape(self)) * (DTYPES[self.dtype].nbytes if self.dtype in DTYPES else 4)
 
     @property
     def is_concrete(self) -> bool:
@@ -72,6 +71,11 @@ class TensorType(Type):
         if self.shape is None:
             return f"a {self.dtype} tensor" if self.dtype else "a tensor"
         return f"{self.dtype or 'tensor'} [{', '.join('?' if dim is None else str(dim) for dim in self.shape)}]"
+
+
+def plain_shape(tensor: TensorType) -> tuple[int, ...]:
+    """With 1 for an axis that varies."""
+    return tuple(1 if dim is None else dim for dim in tensor.shape or ())
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tightrope.nodes.conditions import MOST_NESTING, parse_condition
+from tightrope.nodes.conditions.parser import MOST_NESTING, parse_condition
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import UNKNOWN
 from tightrope.schemas.values import Record, type_of

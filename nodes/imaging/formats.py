@@ -1,4 +1,4 @@
-"""The file formats: what a header says, what decoding will cost, and the decoding itself.
+"""The file formats: what decoding will cost, and the decoding itself.
 
 Files are opened through each format's own class and not `PIL.Image.open`, which would try every installed plugin
 (EPS runs Ghostscript) and apply the host's process-wide pixel limit in place of ours.
@@ -7,12 +7,9 @@ Files are opened through each format's own class and not `PIL.Image.open`, which
 from __future__ import annotations
 
 import importlib
-import io
 import math
-import re
 import struct
 import threading
-from dataclasses import replace
 from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
@@ -24,11 +21,11 @@ from PIL.ImageFile import ImageFile
 
 from tightrope.nodes.imaging.photo import Unusable
 from tightrope.schemas.types import PhotoType
+from tightrope.schemas.units import MiB
 from tightrope.schemas.values import Array
 
-_MIB = 1 << 20
 # A caller's PIL image reads its file on first use, which is not safe from two threads at once.
-_CALLERS_FILE = threading.Lock()
+CALLERS_FILE = threading.Lock()
 
 
 class _Format(NamedTuple):
@@ -37,70 +34,32 @@ class _Format(NamedTuple):
     # Measured: what the decoder holds beside the picture that it gives.
     pixel_bytes: float = 0
     file_copies: int = 0
-    fixed_bytes: int = _MIB // 4  # For the rarer formats this includes their code, which is loaded on first use.
+    fixed_bytes: int = MiB // 4  # For the rarer formats this includes their code, which is loaded on first use.
 
 
-_FORMATS = {
+FORMATS = {
     "JPEG": _Format(rb"\xff\xd8\xff", "Jpeg"),
     "PNG": _Format(rb"\x89PNG\r\n\x1a\n", "Png"),
-    "WEBP": _Format(rb"RIFF....WEBP", "WebP", 12, 2, 2 * _MIB),
-    "TIFF": _Format(rb"II[*+]\0|MM\0[*+]", "Tiff", fixed_bytes=2 * _MIB),
-    "GIF": _Format(rb"GIF8[79]a", "Gif", 1, fixed_bytes=_MIB),
-    "BMP": _Format(rb"BM....\0\0\0\0|BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "Bmp", fixed_bytes=_MIB),
-    "PPM": _Format(rb"P[1-6]\s", "Ppm", fixed_bytes=_MIB),
-    "AVIF": _Format(rb"....ftyp(avi[fs]|m[is]f1.{4}(.{4}){0,6}avi[fs])", "Avif", 4, 2, 6 * _MIB),
-    "HEIF": _Format(rb"....ftyp(he[iv][cxms]|m[is]f1)", "", 0, 2, 10 * _MIB),
+    "WEBP": _Format(rb"RIFF....WEBP", "WebP", 12, 2, 2 * MiB),
+    "TIFF": _Format(rb"II[*+]\0|MM\0[*+]", "Tiff", fixed_bytes=2 * MiB),
+    "GIF": _Format(rb"GIF8[79]a", "Gif", 1, fixed_bytes=MiB),
+    "BMP": _Format(rb"BM....\0\0\0\0|BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "Bmp", fixed_bytes=MiB),
+    "PPM": _Format(rb"P[1-6]\s", "Ppm", fixed_bytes=MiB),
+    "AVIF": _Format(rb"....ftyp(avi[fs]|m[is]f1.{4}(.{4}){0,6}avi[fs])", "Avif", 4, 2, 6 * MiB),
+    "HEIF": _Format(rb"....ftyp(he[iv][cxms]|m[is]f1)", "", 0, 2, 10 * MiB),
 }
-_NAMES = "JPEG, PNG, WebP, TIFF, GIF, BMP, PNM, AVIF and HEIC"
-
-
-def describe_file(file: BinaryIO) -> tuple[PhotoType, int]:
-    """A file's type and EXIF orientation."""
-    name = _identify(file)
-    if name == "HEIF":
-        header, orientation = _describe_heif(file), 1  # libheif turns the picture upright itself.
-    elif name == "WEBP":
-        header, orientation = _describe_webp(file)
-    elif name == "GIF":
-        header, orientation = _describe_gif(file), 1
-    else:
-        header, orientation = _describe(_open(file, name, header_only=True), name)
-    held = header.extra_bytes + _FORMATS[name].file_copies * _length(file)
-    return replace(header, extra_bytes=held), orientation
-
-
-def describe_picture(picture: Picture) -> tuple[PhotoType, int]:
-    """The type and EXIF orientation of a caller's PIL image, which may not have been loaded yet."""
-    with _CALLERS_FILE:
-        return _describe_unloaded(picture) if getattr(picture, "fp", None) else _describe_loaded(picture)
 
 
 def load_picture(picture: Picture) -> None:
-    with _CALLERS_FILE:
+    with CALLERS_FILE:
         picture.load()
-
-
-def _describe_loaded(picture: Picture) -> tuple[PhotoType, int]:
-    if getattr(picture, "tile", None):
-        raise Unusable("was closed before its pixels were read; pass its path, or call its load() first")
-    return _describe(picture, "PIXELS")
-
-
-def _describe_unloaded(picture: Picture) -> tuple[PhotoType, int]:
-    if picture.format == "EPS" and getattr(picture, "tile", None):
-        raise Unusable("is an EPS file, which would run Ghostscript; call its load() first if you trust it")
-    name = "JPEG" if picture.format == "MPO" else picture.format or ""
-    # A format that we do not know is priced as WebP, the dearest of the common ones.
-    header, orientation = _describe(picture, name if name in _FORMATS and name != "HEIF" else "WEBP")
-    pending = decoder_bytes(header, picture.height, picture.width)
-    return PhotoType(header.height, header.width, "PIXELS", header.mode, extra_bytes=pending), orientation
 
 
 def decoder_bytes(photo: PhotoType, height: int, width: int, reduction: int = 1) -> int:
     """The most that `load` holds for a photo of this size, the picture that it gives included."""
     if photo.format == "PIXELS":
         return photo.extra_bytes
-    known = _FORMATS[photo.format]
+    known = FORMATS[photo.format]
     depth = 1 if photo.mode in ("1", "L", "P") else 2 if photo.mode.startswith("I;16") else 4
     picture = depth * math.ceil(height / reduction) * math.ceil(width / reduction)
     coefficients = 2 * photo.samples * (height + 16) * (width + 16) if photo.progressive else 0
@@ -112,10 +71,10 @@ def decoder_bytes(photo: PhotoType, height: int, width: int, reduction: int = 1)
 def load(file: BinaryIO, photo: PhotoType, reduction: int = 1) -> Picture | Array:
     """The first frame as it is stored. A JPEG can be made 2, 4 or 8 times smaller on the way."""
     if photo.format == "HEIF":
-        heif = _open_heif(file)
+        heif = open_heif(file)
         _require_unchanged(heif.size, photo)
         return frombytes(heif.mode, heif.size, heif.data) if heif.premultiplied_alpha else np.asarray(heif)
-    picture = _open(file, photo.format)
+    picture = open_picture(file, photo.format)
     _require_unchanged(picture.size, photo)
     if reduction > 1:
         picture.draft(None, (picture.width // reduction, picture.height // reduction))
@@ -147,23 +106,8 @@ def _require_unchanged(size: tuple[int, int], photo: PhotoType) -> None:
         raise Unusable("changed while it was being read")
 
 
-def _identify(file: BinaryIO) -> str:
-    start = file.read(64)
-    for name, known in _FORMATS.items():
-        if re.match(known.signature, start, re.DOTALL):
-            return name
-    raise Unusable(f"is not an image in a known format ({_NAMES})" if start else "is empty")
-
-
-def _length(file: Any) -> int:
-    position = file.tell()
-    length: int = file.seek(0, io.SEEK_END)
-    file.seek(position)
-    return length
-
-
-def _open(file: BinaryIO, name: str, *, header_only: bool = False) -> ImageFile:
-    plugin = _FORMATS[name].plugin
+def open_picture(file: BinaryIO, name: str, *, header_only: bool = False) -> ImageFile:
+    plugin = FORMATS[name].plugin
     kind = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
     file.seek(0)
     picture: ImageFile = (_without_canvas(kind) if header_only and name == "PNG" else kind)(file)
@@ -176,130 +120,10 @@ def _without_canvas(kind: type) -> type:
     return type(kind.__name__, (kind,), {"_seek": lambda *_: None})
 
 
-def _open_heif(file: BinaryIO) -> Any:
+def open_heif(file: BinaryIO) -> Any:
     try:
         import pillow_heif
     except ImportError:
         raise Unusable("is a HEIC image, which needs an extra: pip install 'tightrope[heic]'") from None
     file.seek(0)
     return pillow_heif.open_heif(file, convert_hdr_to_8bit=True)
-
-
-def _describe(picture: Picture, name: str) -> tuple[PhotoType, int]:
-    if picture.mode == "F" or (picture.mode == "I" and picture.format not in ("PPM", "PNG")):
-        raise Unusable("has signed or 32-bit samples, whose range is unknown; convert it to 8 or 16 bits")
-    # Pillow turns a TIFF upright itself.
-    orientation = 1 if picture.format == "TIFF" else _orientation(picture)
-    header = PhotoType(*_upright(picture.height, picture.width, orientation), name, picture.mode)
-    if name == "JPEG":
-        header = _with_scans(header, picture)
-    elif name != "PIXELS":
-        header = replace(header, extra_bytes=_buffer_bytes(picture))
-    return header, orientation
-
-
-def _upright(height: int, width: int, orientation: int) -> tuple[int, int]:
-    return (width, height) if orientation > 4 else (height, width)
-
-
-def _orientation(picture: Picture) -> int:
-    try:
-        value = Picture.getexif(picture).get(ExifTags.Base.Orientation)  # A PNG's own method decodes the picture.
-    except (SyntaxError, ValueError, OSError, struct.error):
-        return 1  # Viewers show a photo with damaged metadata as it is stored.
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
-
-
-def _with_scans(header: PhotoType, jpeg: Any) -> PhotoType:
-    # Pillow stops after the first scan's header. If that lacks a channel, more scans follow, as in a progressive file.
-    end, length = jpeg.fp.tell(), 6 + 2 * jpeg.layers
-    jpeg.fp.seek(max(end - length - 2, 0))
-    is_whole = jpeg.fp.read(4) == struct.pack(">HH", 0xFFDA, length)
-    jpeg.fp.seek(end)
-    # Rounded down, so that ordinary photos of one size have one type; the format's fixed bytes cover the rest.
-    header = replace(header, extra_bytes=3 * (end >> 16 << 16))
-    if is_whole and not jpeg.info.get("progressive"):
-        return header
-    blocks = [across * down for _, across, down, _ in jpeg.layer]
-    return replace(header, progressive=True, samples=sum(blocks) / max(blocks))
-
-
-def _buffer_bytes(picture: Any) -> int:
-    """The buffers that only some files of a format need."""
-    pixels: int = picture.height * picture.width
-    codec = picture.tile[0].codec_name if picture.tile else ""
-    if picture.format == "PNG":
-        return 4 * pixels if picture.is_animated else 0
-    if picture.format == "AVIF":
-        # The flags of each distinct AV1 stream, colour and alpha: deep, grey, and halved across and down.
-        picture.fp.seek(0)
-        streams = {found[0] for found in re.findall(rb"av1C..(.)", picture.fp.read(1 << 16), re.DOTALL)} or {0x40}
-        samples = {0x00: 3, 0x08: 2, 0x0C: 1.5}
-        return sum(_plane_bytes(pixels, samples.get(flags & 0x1C, 1), bool(flags & 0x40)) for flags in streams)
-    if picture.format == "TIFF":
-        tags, tag = picture.tag_v2, ExifTags.Base
-        turned = 4 * pixels if tags.get(tag.Orientation, 1) != 1 else 0
-        rows = tags.get(tag.TileLength) or min(tags.get(tag.RowsPerStrip, pixels), tags[tag.ImageLength])
-        depth = max(4, max(tags.get(tag.BitsPerSample, (1,))) * tags.get(tag.SamplesPerPixel, 1) // 8)
-        strip: int = depth * rows * tags.get(tag.TileWidth, tags[tag.ImageWidth])
-        if codec == "libtiff":  # It maps the file, and unpacks a strip at a time.
-            return turned + strip + _length(picture.fp)
-        return turned + (2 * strip if len(picture.tile) > 1 else 0) + 512 * len(picture.tile)
-    if codec in ("bmp_rle", "ppm", "ppm_plain"):  # Written in Python: they gather all the samples, then copy them.
-        return 9 * pixels + 16 * _MIB * (codec == "ppm_plain")
-    return 0
-
-
-def _plane_bytes(pixels: int, samples: float, is_deep: bool) -> int:
-    """What a video codec holds for one still: its planes, a working copy, and tables for its blocks."""
-    return math.ceil(2.6 * pixels * samples * (2 if is_deep else 1))
-
-
-def _describe_heif(file: BinaryIO) -> PhotoType:
-    heif = _open_heif(file)
-    width, height = heif.size
-    samples = {420: 1.5, 422: 2}.get(heif.info.get("chroma"), 3) + heif.has_alpha
-    planes = _plane_bytes(height * width, samples, heif.info["bit_depth"] > 8)
-    return PhotoType(
-        height, width, "HEIF", heif.mode, extra_bytes=planes + 4 * height * width * heif.premultiplied_alpha
-    )
-
-
-def _describe_gif(file: BinaryIO) -> PhotoType:
-    """Read up to the first frame's position, since Pillow's own opening may fill a canvas of the full size."""
-    file.seek(6)
-    width, height, flags = struct.unpack("<HHB2x", file.read(7))
-    file.seek(6 << (flags & 7) if flags & 0x80 else 0, io.SEEK_CUR)  # The palette.
-    while (mark := file.read(1)) not in (b",", b""):
-        if mark == b"!" and file.read(1):
-            while length := int.from_bytes(file.read(1)):
-                file.seek(length, io.SEEK_CUR)
-    left, top, columns, rows = struct.unpack("<4H", file.read(8))
-    return PhotoType(max(height, top + rows), max(width, left + columns), "GIF", "P")
-
-
-def _describe_webp(file: BinaryIO) -> tuple[PhotoType, int]:
-    """Read the chunks' headers, since Pillow's own opening takes in the whole file twice."""
-    height = width = 0
-    metadata = Picture()
-    position, end = 12, _length(file)
-    while position + 8 <= end:
-        file.seek(position)
-        kind, length = struct.unpack("<4sI", file.read(8))
-        if kind in (b"EXIF", b"XMP "):
-            metadata.info[kind.decode().strip().lower()] = file.read(min(length, _MIB))
-        elif position == 12:
-            start = file.read(10)
-            if kind == b"VP8X":
-                width, height = (int.from_bytes(start[at : at + 3], "little") + 1 for at in (4, 7))
-            elif kind == b"VP8L":
-                width, height = ((int.from_bytes(start[1:5], "little") >> at & 0x3FFF) + 1 for at in (0, 14))
-            else:
-                width, height = (side & 0x3FFF for side in struct.unpack("<HH", start[6:]))
-            if kind != b"VP8X":  # Only an extended file has metadata.
-                break
-        elif kind == b"\0\0\0\0":  # Padding.
-            break
-        position += 8 + length + length % 2
-    orientation = _orientation(metadata)
-    return PhotoType(*_upright(height, width, orientation), "WEBP", "RGBA"), orientation

@@ -65,12 +65,12 @@ def _of_picture(source: object) -> Photo:
     # Imported here, so that a pipeline without images does not pay for Pillow.
     from PIL.Image import Image as Picture
 
-    from tightrope.nodes.imaging import formats
+    from tightrope.nodes.imaging import headers
 
     if isinstance(source, Picture):
         name = "the PIL image"
         with blaming(name):
-            return Photo(source, name, *formats.describe_picture(source))
+            return Photo(source, name, *headers.describe_picture(source))
     stored: Path | bytes
     if isinstance(source, str | os.PathLike):
         stored, name = Path(os.fsdecode(source)), os.fsdecode(source)
@@ -79,7 +79,7 @@ def _of_picture(source: object) -> Photo:
     else:
         raise InputError(f"an image must be a path, bytes, a PIL image or an RGB array, not {type(source).__name__}")
     with blaming(name), open_file(stored) as file:
-        return Photo(stored, name, *formats.describe_file(file))
+        return Photo(stored, name, *headers.describe_file(file))
 
 
 class Unusable(Exception):

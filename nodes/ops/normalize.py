@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 import numpy as np
+from PIL import Image as pillow
 from pydantic import FiniteFloat, model_validator
 
 from tightrope.nodes.base import Contract, Lowered, Op, expect
@@ -15,9 +16,10 @@ from tightrope.nodes.imaging.parameters import one_of
 from tightrope.nodes.imaging.strips import spans, strip_pixels, strip_rows
 from tightrope.nodes.lowering import FLOATS, cast, constant, lines
 from tightrope.schemas.dtypes import DTYPES
-from tightrope.schemas.types import ImageType, TensorType, Type
+from tightrope.schemas.types import Dim, ImageType, TensorType, Type
 from tightrope.schemas.values import Array, Image
 
+D = TypeVar("D", int, Dim)
 PerChannel = Annotated[
     FiniteFloat | tuple[FiniteFloat, FiniteFloat, FiniteFloat],
     one_of("a number, or a list of one for each of 3 channels"),
@@ -33,8 +35,8 @@ class Normalize(Op):
     """One number, or one for each channel in the order of `channels`."""
     std: PerChannel = 1
     """One number, or one for each channel in the order of `channels`."""
-    channels: Literal["rgb", "bgr"] = "rgb"
-    """The order of the tensor's channels."""
+    channels: Literal["rgb", "bgr", "gray"] = "rgb"
+    """The order of the tensor's channels. `gray` gives one, weighted as Pillow and OpenCV do."""
     layout: Literal["nchw", "nhwc"] = "nchw"
     """Whether the channels come before the height and width, or after."""
     dtype: Literal["float32", "float16", "float64", "int8", "uint8", "int16", "uint16", "int32", "int64"] = "float32"
@@ -44,15 +46,17 @@ class Normalize(Op):
     def _check(self) -> Self:
         if not np.all(self.std):
             raise ValueError("`std` must not be 0, since pixels are divided by it")
+        if self.channels == "gray" and (np.ndim(self.mean) or np.ndim(self.std)):
+            raise ValueError("with `channels: gray`, `mean` and `std` are one number each")
         return self
 
     def contract(self, image: Type) -> Contract:
         given = expect(image, ImageType)
         height, width = given.height, given.width
-        output = TensorType(self.dtype, (1, 3, height, width) if self.layout == "nchw" else (1, height, width, 3))
+        output = TensorType(self.dtype, self._shape(height, width))
         # numpy widens a strip's pixels to indexes, and buffers the result where it is not contiguous.
         strip = strip_pixels(height, width) if height and width else 0
-        return Contract(output, (8 + DTYPES[self.dtype].nbytes) * strip + COPY_BYTES)
+        return Contract(output, (8 + DTYPES[self.dtype].nbytes + 6 * (self.channels == "gray")) * strip + COPY_BYTES)
 
     def run(self, image: Image) -> Array:
         height, width, _ = image.pixels.shape
@@ -61,18 +65,27 @@ class Normalize(Op):
 
     def of_strips(self, height: int, width: int, strips: Iterable[tuple[int, Array]]) -> Array:
         """Each is a few rows of pixels, with the number of its first."""
-        tensor = np.empty((1, 3, height, width) if self.layout == "nchw" else (1, height, width, 3), self.dtype)
+        tensor = np.empty(self._shape(height, width), self.dtype)
         planes = tensor[0] if self.layout == "nchw" else tensor[0].transpose(2, 0, 1)
         tables = _tables(self)
         for top, strip in strips:
-            pixels = strip if self.channels == "rgb" else strip[..., ::-1]
-            for channel, table in enumerate(tables):
+            pixels = self._ordered(strip)
+            for channel, table in enumerate(tables[: len(planes)]):
                 # The default mode would buffer the result, to be able to report a bad index.
                 table.take(pixels[..., channel], out=planes[channel, top : top + len(strip)], mode="clip")
         return tensor
 
+    def _shape(self, height: D, width: D) -> tuple[int | D, ...]:
+        count = 1 if self.channels == "gray" else 3
+        return (1, count, height, width) if self.layout == "nchw" else (1, height, width, count)
+
+    def _ordered(self, pixels: Array) -> Array:
+        if self.channels == "gray":
+            return np.asarray(pillow.fromarray(pixels).convert("L"))[..., None]
+        return pixels if self.channels == "rgb" else pixels[..., ::-1]
+
     def lower(self, image: Type) -> Lowered | None:
-        if self.dtype not in FLOATS or not isinstance(image, ImageType):
+        if self.dtype not in FLOATS or self.channels == "gray" or not isinstance(image, ImageType):
             return None
         mean, std = (np.broadcast_to(each, 3) for each in (self.mean, self.std))
         nodes = lines(

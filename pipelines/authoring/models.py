@@ -12,8 +12,8 @@ from tightrope.schemas.facts import Source
 from tightrope.schemas.spec import ModelSpec
 
 
-def open_model(name: str, entry: str | None) -> tuple[str, Source]:
-    """Its hub reference or absolute path, and what it takes and gives."""
+def open_model(name: str, **settings: str | None) -> tuple[ModelSpec, Source]:
+    """Its spec, in which no path is relative, and what it takes and gives."""
     if name.startswith(remote.HUB):
         model = name
     else:
@@ -26,4 +26,7 @@ def open_model(name: str, entry: str | None) -> tuple[str, Source]:
             hint = did_you_mean(name, builtins())
             hint = hint if hint.endswith("?") else "; a model on the hub is written hf://owner/repository"
             raise PipelineError(f"there is no model file or built-in called {name!r}{hint}")
-    return model, sources.resolve("model", ModelSpec(path=model, entry=entry), Path.cwd())
+    if "/" in (python := settings.get("python") or ""):
+        settings["python"] = str(Path(os.path.expanduser(python)).absolute())  # noqa: PTH111 (as above)
+    spec = ModelSpec.model_validate({"path": model, **settings})
+    return spec, sources.resolve("model", spec, Path.cwd())

@@ -14,6 +14,7 @@ from tightrope.authoring.draft import Draft, Entry
 from tightrope.authoring.preprocessing import IMAGENET, Recipe, published_recipe
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import Source
+from tightrope.schemas.spec import ModelSpec
 from tightrope.schemas.types import TensorType
 
 _MODEL = "net"
@@ -21,6 +22,7 @@ _NODE_NAMES = ("photo", "text", "rgb", "small", "square", "pixels", "tokens", "r
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _DECODED_SIDE = 2048
 _CLASSIFIER_SIDE, _DETECTOR_SIDE = 224, 640
+_LEAST_GRAY_SIDE = 16
 _USUAL_CROP = 0.875
 _RAW_BGR = {"scale": 1, "channels": "bgr"}
 # What each family of detectors is usually trained with: the geometry, then the levels.
@@ -44,14 +46,15 @@ class _ImagePort:
     dtype: str
     batch: int | None
     sides: tuple[int | None, int | None]
+    is_gray: bool
 
 
-def starter(model: str, source: Source, folder: Path | None = None) -> Draft:
-    """`model` is a hub reference or an absolute path. Paths are written relative to `folder`, if there is one."""
-    signature, draft = source.signature, Draft()
+def starter(spec: ModelSpec, source: Source, folder: Path | None = None) -> Draft:
+    """`spec` names no relative path. Paths are written relative to `folder`, if there is one."""
+    model, signature, draft = spec.path or "", source.signature, Draft()
     if len(signature.entries) > 1 and not source.file.entry:
         raise PipelineError(f"{model} packs several models; choose one with --entry: {', '.join(signature.entries)}")
-    settings: dict[str, Any] = {"path": model} | ({"entry": source.file.entry} if source.file.entry else {})
+    settings: dict[str, Any] = spec.model_dump(exclude_defaults=True)
     wired: dict[str, str] = {}
     last: list[Entry] = []
     classes = answers.count_classes(signature)
@@ -99,13 +102,15 @@ def starter(model: str, source: Source, folder: Path | None = None) -> Draft:
 
 
 def _image_port(inputs: Mapping[str, TensorType]) -> _ImagePort | None:
-    for name, kind in inputs.items():
-        if kind.shape and len(kind.shape) == 4 and kind.dtype != "bool":
+    """One channel is taken for an image only if it is square, since spectrograms and masks have one too."""
+    for channels in (3, 1):
+        for name, kind in inputs.items():
+            if not kind.shape or len(kind.shape) != 4 or kind.dtype == "bool":
+                continue
             batch, first, middle, last = kind.shape
-            if first == 3:
-                return _ImagePort(name, "nchw", kind.dtype or "float32", batch, (middle, last))
-            if last == 3:
-                return _ImagePort(name, "nhwc", kind.dtype or "float32", batch, (first, middle))
+            for layout, count, sides in (("nchw", first, (middle, last)), ("nhwc", last, (first, middle))):
+                if count == channels and (count == 3 or ((sides[0] or 0) >= _LEAST_GRAY_SIDE and sides[0] == sides[1])):
+                    return _ImagePort(name, layout, kind.dtype or "float32", batch, sides, count == 1)
     return None
 
 
@@ -141,6 +146,8 @@ def _levels(port: _ImagePort, recipe: Recipe | None, layout: str | None) -> Entr
     levels: Mapping[str, Any]
     if not port.dtype.startswith("float"):
         levels, note = {"scale": 1} | ({"mean": 128} if port.dtype == "int8" else {}), "GUESS: plain pixel levels."
+    elif port.is_gray:
+        levels, note = {}, f"GUESS: a grey picture, from 0 to 1. {_OTHER_LEVELS}"
     elif recipe:
         levels, note = recipe.normalize, f"From the model's {recipe.file}."
     elif layout:
@@ -149,8 +156,8 @@ def _levels(port: _ImagePort, recipe: Recipe | None, layout: str | None) -> Entr
         levels, note = {"mean": 0.5, "std": 0.5}, f"GUESS: -1..1, as is usual with this layout. {_OTHER_LEVELS}"
     else:
         levels, note = IMAGENET, f"GUESS: ImageNet's mean and deviation. {_OTHER_LEVELS}"
-    stated = {"layout": port.layout, "dtype": port.dtype}
-    unusual = {key: each for key, each in stated.items() if each not in ("nchw", "float32")}
+    stated = {"layout": port.layout, "dtype": port.dtype, "channels": "gray" if port.is_gray else "rgb"}
+    unusual = {key: each for key, each in stated.items() if each not in ("nchw", "float32", "rgb")}
     return Entry("pixels", {"op": "normalize", **levels, **unusual}, note)
 
 

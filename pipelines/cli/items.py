@@ -1,7 +1,7 @@
 """From the arguments of `run` to the items that the pipeline takes."""
 
 # Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
-# ruff: noqa: PTH110, PTH112, PTH113, PTH202
+# ruff: noqa: PTH110, PTH112, PTH113
 
 from __future__ import annotations
 
@@ -15,13 +15,11 @@ from typing import Any, NamedTuple
 
 import click
 
-from tightrope.listing import SUFFIXES, Entry, Listing, files_in, lines_of, path_on
+from tightrope.listing import SUFFIXES, Entry, Listing, files_in, lines_of, path_on, text_in
 from tightrope.nodes.imaging import video
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
 from tightrope.schemas.spec import InputSpec
-from tightrope.schemas.units import MiB, format_size
 
-_TEXT_BYTES = 1 * MiB
 _EMPTY = "the list of inputs is empty"
 
 
@@ -187,16 +185,7 @@ def _is_video(kind: str, path: str) -> bool:
 
 def _read(kind: str, value: str) -> str:
     """The pipeline reads images and tensors itself, but takes any string for a text input as the text."""
-    if kind != "text" or not os.path.isfile(value):
-        return value
-    try:
-        if os.path.getsize(value) > _TEXT_BYTES:
-            raise InputError(f"{value} is larger than {format_size(_TEXT_BYTES)}, the limit for a text file")
-        return Path(value).read_text(encoding="utf-8-sig").removesuffix("\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{value} is not UTF-8 text; save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read {value}: {error.strerror}") from error
+    return text_in(value) if kind == "text" and os.path.isfile(value) else value
 
 
 def _free_input(specs: Mapping[str, InputSpec], named: Mapping[str, str], *, given: bool) -> str | None:

@@ -42,21 +42,19 @@ class Setup:
 
     @contextmanager
     def open(self, document: Document, set_aside: int = 0) -> Iterator[Pipeline]:
-        from tightrope import Pipeline, Runtime
+        from tightrope import Runtime
 
-        memory = self.budget(document) or None
         with (
-            Runtime(memory=memory, whole_process=True, set_aside=_BUFFER_BYTES + set_aside) as runtime,
-            Pipeline(
-                document,
-                runtime=runtime,
-                device=self.device,
-                precision=self.precision,
-                calibrate=self.calibrate,
-                threads=self.threads,
-            ) as pipeline,
+            Runtime(self.budget(document), whole_process=True, set_aside=_BUFFER_BYTES + set_aside) as runtime,
+            self.pipeline(document, runtime=runtime) as pipeline,
         ):
             yield pipeline
+
+    def pipeline(self, document: Document, **budget: Any) -> Pipeline:
+        from tightrope import Pipeline
+
+        wishes = {"device": self.device, "precision": self.precision, "calibrate": self.calibrate}
+        return Pipeline(document, threads=self.threads, **wishes, **budget)
 
 
 def split_pair(text: str, example: str) -> tuple[str, str]:
@@ -109,6 +107,17 @@ def _verbose(_: click.Context, __: click.Parameter, wanted: bool) -> None:
 verbose_option = click.option(
     "-v", "--verbose", is_flag=True, expose_value=False, callback=_verbose, help="Log more, on standard error."
 )
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """For the commands that take a model. They are keys of its long form."""
+    for option in (
+        click.option("--python", metavar="PROGRAM", help="Run the engine in a worker under this interpreter."),
+        click.option("--engine", metavar="NAME", help="By default, the one for the file's suffix."),
+        click.option("--entry", metavar="NAME", help="Which model, in a file that packs several."),
+    ):
+        command = option(command)
+    return command
 
 
 def common_options(command: Callable[..., None]) -> Callable[..., None]:

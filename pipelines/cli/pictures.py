@@ -46,7 +46,7 @@ class _Painter(Submitter):
             "draw": {"op": Draw(font=font), "in": {"image": "decode", "marks": "marks", "target": "target"}},
         }
         graph = check(load({"inputs": {"image": "image", "marks": "text", "target": "text"}, "nodes": nodes}))
-        self._program = self._core.add(graph, Wishes(threads=1), before)
+        (self._program,) = self._core.add([(graph, Wishes(threads=1))], before)
 
 
 class Pictures:

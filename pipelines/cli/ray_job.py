@@ -54,14 +54,7 @@ class _Recipe:
             ) from None
         setup = self.setup
         document = showing(setup.load(self.source), self.shown)
-        return Pipeline(
-            document,
-            memory=setup.budget(document),
-            device=setup.device,
-            precision=setup.precision,
-            calibrate=setup.calibrate,
-            threads=setup.threads,
-        )
+        return setup.pipeline(document, memory=setup.budget(document))
 
 
 def _try_out(recipe: _Recipe) -> str | TightropeError:

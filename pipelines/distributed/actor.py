@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from tightrope.assembly import documents_in
 from tightrope.budget import by_place
+from tightrope.json_text import json_pieces
 from tightrope.loading import load
 from tightrope.pipeline import Pipeline, Spec
 from tightrope.schemas.document import Document
@@ -55,7 +55,7 @@ class PipelineActor:
             if isinstance(result, TightropeError):
                 errors[row] = str(result).encode(errors="backslashreplace").decode()  # Arrow takes only UTF-8.
             else:
-                outputs[row] = json.dumps(result.to_dict(), default=str)
+                outputs[row] = "".join(json_pieces(result))
         return {**batch, "outputs": outputs, "error": errors}
 
 

@@ -6,10 +6,11 @@ import os
 import shlex
 from pathlib import Path
 
+from tightrope.runtime.backends.registry import ENGINE_BY_SUFFIX
 from tightrope.schemas.errors import PipelineError, did_you_mean
 
 _BUILTIN = Path(__file__).parent.parent / "builtin"
-MODEL_SUFFIXES = (".onnx", ".xml", ".safetensors", ".mindir", ".ms", ".om", ".hbm")
+MODEL_SUFFIXES = (*ENGINE_BY_SUFFIX, ".safetensors")
 
 
 def builtins() -> dict[str, Path]:

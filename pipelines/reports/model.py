@@ -23,6 +23,7 @@ def declared(source: Source) -> Iterator[str]:
     if labels := signature.labels:
         more = "; ..." if len(labels) > _LABELS_SHOWN else ""
         yield f"labels: {len(labels)} ({'; '.join(labels[:_LABELS_SHOWN])}{more})"
+    yield f"file: {source.file.path}"
     yield f"engine: {source.engine}"
     yield f"weights: {format_size(signature.weight_bytes)}"
     yield from (f"  in {file}" for file in source.weight_files)

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any
 
+from tightrope.nodes.imaging.photo import MAX_PIXELS
 from tightrope.nodes.intake import TakeImage
 from tightrope.reports.flow import NodeReport, nodes_of
 from tightrope.reports.pictures.mermaid import flowchart
@@ -22,7 +23,6 @@ from tightrope.schemas.facts import HOST, Timing
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import format_size
 
-_MOST_PIXELS = 300_000_000
 _MOST_SEGMENTS_LISTED = 4
 
 
@@ -241,7 +241,7 @@ def _largest_image(plan: Plan, layout: Layout) -> int | None:
     if not intakes:
         return None
     room = layout.budgets[HOST].capacity - firm_bytes(layout, HOST)
-    low, high = 0, min(getattr(step.op, "max_pixels", None) or _MOST_PIXELS for step in intakes)
+    low, high = 0, min(getattr(step.op, "max_pixels", None) or MAX_PIXELS for step in intakes)
 
     def fits(pixels: int) -> bool:
         photo = PhotoType(max(1, math.isqrt(pixels * 3 // 4)), max(1, math.isqrt(pixels * 4 // 3)))

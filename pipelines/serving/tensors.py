@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from tightrope.json_text import json_pieces
+from tightrope.listing import MOST_TEXT_BYTES
 from tightrope.schemas.dtypes import DTYPES
 from tightrope.schemas.types import ImageType, PhotoType, TensorType, Type
-from tightrope.schemas.units import MiB, format_size
+from tightrope.schemas.units import format_size
 from tightrope.schemas.values import Array
 from tightrope.serving.allowance import Lease
 from tightrope.serving.messages import RequestInput
@@ -32,7 +33,6 @@ _ELEMENTS: dict[str, tuple[set[type], str]] = {
     "f": ({int, float}, "numbers"),
 }
 _LENGTH_BYTES = 4  # Before each element of a BYTES tensor.
-_TEXT_BYTES = 1 * MiB
 
 
 def described(name: str, kind: Type) -> dict[str, Any]:
@@ -77,8 +77,8 @@ def value_of(tensor: RequestInput, raw: memoryview | None, kind: Type, lease: Le
 
 
 def text_of(data: bytes | memoryview, where: str, lease: Lease) -> str:
-    if len(data) > _TEXT_BYTES:
-        raise Refusal(f"{where} is larger than {format_size(_TEXT_BYTES)}, the limit for text", TOO_LARGE)
+    if len(data) > MOST_TEXT_BYTES:
+        raise Refusal(f"{where} is larger than {format_size(MOST_TEXT_BYTES)}, the limit for text", TOO_LARGE)
     lease.add(4 * len(data))  # One wide character makes them all wide.
     try:
         return str(data, encoding="utf-8-sig")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import io
 from dataclasses import dataclass, field
-from tokenize import TokenError
 from typing import Any
 
-from numpy.lib import format as npy
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from tightrope.nodes.tensor_files import npy_header
 from tightrope.schemas.types import PhotoType, TensorType, Type
 from tightrope.schemas.values import Array
 from tightrope.serving.allowance import Lease
@@ -67,12 +66,10 @@ def _value(part: _Part, kind: Type, lease: Lease) -> bytes | str | Array:
 
 
 def _npy(data: bytes, where: str) -> Array:
-    """`numpy.load` would allocate whatever the header claims."""
     file = io.BytesIO(data)
     try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
-    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError):
+        shape, is_fortran, dtype = npy_header(file)
+    except ValueError:
         raise Refusal(f"{where} must be a .npy file") from None
     if dtype.kind not in "biuf" or min(shape, default=0) < 0:
         raise Refusal(f"{where} must be an array of numbers, not {dtype.name} {list(shape)}")

@@ -6,15 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.signature import Signature
-from tightrope.schemas.types import TensorType
+from tightrope.schemas.types import TensorType, plain_shape
 from tightrope.schemas.values import Array
+
+if TYPE_CHECKING:
+    from tightrope.schemas.spec import ModelSpec
 
 
 class WorkExceeded(Exception):
@@ -137,6 +140,11 @@ class Backend(ABC):
         """Reads no weights."""
 
     @classmethod
+    def inspect_as(cls, file: ModelFile, spec: ModelSpec, folder: Path) -> Inspection:
+        """In place of `inspect` where no child is needed. Override it if a model must be loaded to be read."""
+        return cls.inspect(file)
+
+    @classmethod
     @abstractmethod
     def prepare(cls, job: Job) -> ModelFacts:
         """Cut, optimise and measure, leaving each segment's files in the cache under its key."""
@@ -173,7 +181,7 @@ class Backend(ABC):
         raise EngineError(f"{self.device} keeps no tensors of its own")
 
     def empty(self, kind: TensorType) -> Any:
-        return self.upload(np.zeros([size or 0 for size in kind.shape or ()], np.dtype(kind.dtype)))
+        return self.upload(np.zeros(plain_shape(kind), np.dtype(kind.dtype)))
 
     def copy(self, source: Any, target: Any) -> None:
         """Between two of its tensors of one type."""

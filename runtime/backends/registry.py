@@ -20,7 +20,7 @@ _IN_WORKER = {
     DEFAULT_ENGINE: "tightrope.runtime.backends.worker.stock:OrtInWorker",
     "openvino": "tightrope.runtime.backends.worker.stock:OpenVinoInWorker",
 }
-_BY_SUFFIX = {
+ENGINE_BY_SUFFIX = {
     ".onnx": DEFAULT_ENGINE,
     ".xml": "openvino",
     ".mindir": "mindspore",
@@ -58,4 +58,4 @@ def backend_class(engine: str) -> type[Backend]:
 
 
 def engine_for(path: str | None) -> str:
-    return _BY_SUFFIX.get(Path(path or "").suffix.lower(), DEFAULT_ENGINE)
+    return ENGINE_BY_SUFFIX.get(Path(path or "").suffix.lower(), DEFAULT_ENGINE)

@@ -25,7 +25,6 @@ from tightrope.runtime.planning.place import Wishes, place
 from tightrope.runtime.planning.price import price
 from tightrope.runtime.planning.schedule import schedule
 from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Probe
-from tightrope.schemas.spec import DeviceSpec
 from tightrope.schemas.units import MiB, format_size
 
 _CHILD_BYTES = 80 * MiB  # The prepare child, before it holds any weights.
@@ -49,9 +48,8 @@ class Blueprint:
         backend_for = machine.backend_for
         graph = lower(graph, place(graph, wishes, backend_for, machine), text_model)
         self.graph = schedule(add_copies(graph))
-        cpu = wishes.devices.get("cpu", DeviceSpec())
-        self.cores = checked_cores(cpu.cores)
-        self.threads = wishes.threads or cpu.threads or len(self.cores) or usable_cores()
+        self.cores = checked_cores(wishes.cpu.cores)
+        self.threads = wishes.stated_threads or usable_cores()
         self.backends = {each.backend: backend_for(each.backend) for each in self.graph.placements.values()}
         self.digests = {model: content_digest(graph.models[model].source) for model in self.graph.placements}
         self._requests: dict[Cut, Request] = {}

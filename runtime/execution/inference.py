@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -15,16 +15,15 @@ from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.execution import batching
 from tightrope.runtime.execution.batching import Part
 from tightrope.runtime.execution.rows import Row
-from tightrope.runtime.memory.pages import Pages, copy_into, deserves_pages, pages_of
-from tightrope.runtime.memory.pool import Claim, Shortage, Weights
+from tightrope.runtime.execution.run import OutputsMustWait, Run
+from tightrope.runtime.memory.pool import Weights
 from tightrope.runtime.planning.graph import Infer
 from tightrope.runtime.planning.needs import batch_of, last_reader_of_inputs
 from tightrope.runtime.planning.price import scaled
-from tightrope.schemas.errors import InputError
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.units import KiB
-from tightrope.schemas.values import Array, Typed, size_of, type_of
+from tightrope.schemas.values import Typed, size_of, type_of
 
 if TYPE_CHECKING:
     from tightrope.runtime.execution.window import Window
@@ -33,85 +32,6 @@ _BUCKETS_PER_DOUBLING = 4
 _MOST_CORRECTION = 8  # A need beyond this many times the estimate came from the data, and says nothing of its size.
 _MOST_ACCEPTED = 1024
 _NOTHING = nullcontext()
-
-
-class _OutputsMustWait(Exception):
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-
-
-class _Run:
-    """One row, or one batch, on its way through the segments. The backend sees it as its caller."""
-
-    __slots__ = ("_claim", "_paid", "fed_bytes", "is_live", "parts", "sizes", "tensors", "wants_pages")
-
-    def __init__(self, parts: Sequence[Part], claim: Claim, fed_bytes: int) -> None:
-        self.wants_pages = False
-        self.parts = parts
-        self.fed_bytes = fed_bytes
-        self.is_live = True
-        self.tensors: dict[str, Any] = {}
-        self.sizes: dict[str, int] = {}  # Of the tensors that this run pays for.
-        self._claim = claim
-        self._paid = 0  # For outputs that are yet to come.
-
-    def is_wanted(self) -> bool:
-        return self.is_live and any(part.row.task.is_live for part in self.parts)
-
-    def pay(self, nbytes: int, *, wait: bool = True) -> None:
-        if nbytes > self._paid:
-            self._claim.reserve(nbytes - self._paid, wait=wait)
-            self._paid = nbytes
-
-    def allow(self, nbytes: int) -> None:
-        try:
-            self.pay(nbytes, wait=False)  # Waiting here, inside the work block, could stall the lane waited for.
-        except Shortage:
-            raise _OutputsMustWait(nbytes) from None
-
-    def copy_out(self, arrays: Sequence[Array]) -> list[Array]:
-        large = [each for each in arrays if deserves_pages(each)] if self.wants_pages else []
-        pages: dict[int, Pages | None] = {}
-        try:
-            for each in large:
-                pages[id(each)] = self._claim.reserve_pages(each.nbytes)
-                self._paid += each.nbytes
-        except Shortage:
-            raise _OutputsMustWait(sum(each.nbytes for each in arrays)) from None
-        self.allow(sum(each.nbytes for each in arrays))
-        return [copy_into(pages[id(each)], each) if id(each) in pages else each.copy() for each in arrays]
-
-    def on_cancel(self, stop: Callable[[], None]) -> None:
-        def stop_if_unwanted() -> None:
-            if not self.is_wanted():
-                stop()
-
-        for part in self.parts:
-            part.row.task.stop = stop_if_unwanted
-        stop_if_unwanted()
-
-    def store(self, names: Sequence[str], tensors: Sequence[Any]) -> None:
-        self.drop(names)
-        self.pay(sum(sizes := [size_of(each) for each in tensors]))
-        self.tensors.update(zip(names, tensors, strict=True))
-        self.sizes.update(zip(names, sizes, strict=True))
-        self._paid -= sum(sizes)
-
-    def drop(self, names: Sequence[str], *, recycle: bool = False) -> None:
-        for name in names:
-            tensor, nbytes = self.tensors.pop(name, None), self.sizes.pop(name, 0)
-            if recycle and nbytes and (pages := pages_of(tensor)):
-                self._claim.release_pages(pages)
-            else:
-                self._claim.release(nbytes)
-
-    def close(self) -> None:
-        self.is_live = False
-        self.drop(list(self.tensors))
-        self._claim.release(self._paid)
-        self._paid = 0
-        for part in self.parts:
-            part.row.task.stop = None
 
 
 class Inference:
@@ -157,10 +77,7 @@ class Inference:
                     kind = type_of(inputs[name])
                 if (key := (step.model, name, kind)) not in accepted:
                     assert isinstance(kind, TensorType)
-                    if (complaint := port.complaint(kind)) is not None:
-                        raise InputError(
-                            f"got {kind}, but input {name!r} of model {step.model!r} needs {port.type}{complaint}"
-                        )
+                    port.require(kind, step.model, name)
                     if len(accepted) < _MOST_ACCEPTED:
                         accepted.add(key)
             if self._use.spec.batch:
@@ -170,18 +87,18 @@ class Inference:
             return None
         return inputs
 
-    def _single(self, row: Row, inputs: dict[str, Any]) -> _Run:
-        run = _Run((Part(row, {}),), self._tensor_claim, sum(map(size_of, inputs.values())))
+    def _single(self, row: Row, inputs: dict[str, Any]) -> Run:
+        run = Run((Part(row, {}),), self._tensor_claim, sum(map(size_of, inputs.values())))
         run.tensors = inputs
         return run
 
-    def _batched(self, fed: Sequence[tuple[Row, dict[str, Any]]], most: int) -> list[_Run]:
+    def _batched(self, fed: Sequence[tuple[Row, dict[str, Any]]], most: int) -> list[Run]:
         return [
-            _Run(parts, self._tensor_claim, batching.joined_bytes(self._use, parts))
+            Run(parts, self._tensor_claim, batching.joined_bytes(self._use, parts))
             for parts in batching.batches(self._use, fed, most)
         ]
 
-    def _fail(self, run: _Run, error: Exception) -> None:
+    def _fail(self, run: Run, error: Exception) -> None:
         run.close()
         rows = dict.fromkeys(part.row for part in run.parts)
         if len(rows) > 1:
@@ -189,7 +106,7 @@ class Inference:
         else:
             self._window.fail(run.parts[0].row.task, self._step.name, error)
 
-    def _through_segments(self, runs: list[_Run], rows: Sequence[Row]) -> None:
+    def _through_segments(self, runs: list[Run], rows: Sequence[Row]) -> None:
         window, step, segments = self._window, self._step, self._facts.segments
         weights = window.crew.weights[step.model]
         last_read = {name: index for index, segment in enumerate(segments) for name in segment.inputs}
@@ -242,7 +159,7 @@ class Inference:
             if not upcoming.is_ready:
                 upcoming.model.read_ahead()
 
-    def _advance(self, run: _Run, segment: Segment, weights: Weights, done_with: Sequence[str], index: int) -> None:
+    def _advance(self, run: Run, segment: Segment, weights: Weights, done_with: Sequence[str], index: int) -> None:
         try:
             if not run.is_wanted():
                 return
@@ -262,7 +179,7 @@ class Inference:
         except Exception as error:
             self._fail(run, error)
 
-    def _call_engine(self, run: _Run, segment: Segment, weights: Weights) -> Sequence[Any]:
+    def _call_engine(self, run: Run, segment: Segment, weights: Weights) -> Sequence[Any]:
         window, facts, workspace = self._window, self._facts, self._workspace
         learned, bucket = window.program.learned_work, (self._step.model, _bucket(run.fed_bytes))
         estimate = scaled(facts.work_bytes, facts, run.fed_bytes)
@@ -285,7 +202,7 @@ class Inference:
                     if share == workspace.size:  # Otherwise another run may only have been in the way.
                         work = max(share + max(share // 4, 256 * KiB), estimate + exceeded.nbytes)
                     alone = True
-                except _OutputsMustWait as waiting:
+                except OutputsMustWait as waiting:
                     must_pay = waiting.nbytes
                 finally:
                     workspace.leave(share)
@@ -309,7 +226,7 @@ class Inference:
         self._window.tally.copied.append((to_host, size_of(moved)))
         return moved
 
-    def _deliver(self, run: _Run) -> None:
+    def _deliver(self, run: Run) -> None:
         window = self._window
         for name, slot in self._step.outputs.items():
             output = run.tensors[name]

@@ -78,12 +78,11 @@ class Core:
     def machine(self) -> ThisMachine:
         return ThisMachine(self.backend, self.stated)
 
-    def add(self, graph: Graph, wishes: Wishes, outside_before: int) -> Program:
-        """`outside_before` is `outside_bytes` from before the pipeline was read."""
-        return self.add_all([(graph, wishes)], outside_before)[0]
+    def add(self, graphs: Sequence[tuple[Graph, Wishes]], outside_before: int) -> list[Program]:
+        """Fitted in one go, so that a refusal names a budget for all, and no model is prepared whole in vain.
 
-    def add_all(self, graphs: Sequence[tuple[Graph, Wishes]], outside_before: int) -> list[Program]:
-        """Fitted in one go, so that a refusal names a budget for all, and no model is prepared whole in vain."""
+        `outside_before` is `outside_bytes` from before the pipelines were read.
+        """
         self.check_process()
         with self._changing:
             if self._is_closed:
@@ -154,7 +153,7 @@ class Core:
             fixed += sum(map(layout.extra_ram, layout.budgets)) if place == HOST and HOST in self.stated else 0
             pool.most_idle_bytes = layout.lanes * max(plan.claims.get(place, 0) for plan in layout.plans)
             pool.add_fixed(fixed + pool.lent - pool.fixed)
-        self.pools[HOST].measure = resident_bytes if self._whole_process else None
+        self.pools[HOST].is_all_ours = self._whole_process
         self.pools[HOST].baseline = 0 if self._whole_process else (self._counted or 0) - self._floor + _HEADROOM_BYTES
 
     def _weights_for(self, program: Program, model: str, segment: Segment, threads: int) -> Weights:

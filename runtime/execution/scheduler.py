@@ -11,6 +11,7 @@ from tightrope.runtime.execution.program import Program
 from tightrope.runtime.execution.queue import Queue
 from tightrope.runtime.execution.task import Task
 from tightrope.runtime.execution.window import Window
+from tightrope.runtime.memory.claim import admit
 from tightrope.runtime.memory.pool import Ledger, Pool
 from tightrope.schemas.errors import Busy, PipelineError
 from tightrope.schemas.facts import HOST
@@ -158,7 +159,7 @@ class Scheduler:
         has_company = not first.alone and bool(running or self._queue)
         crew = program.solo if program.goes_solo(is_bulk=first.is_bulk, has_company=has_company) else program.crew
         admitted = {
-            place: pool.admit(claims.get(place, 0), crew.staying.get(place, frozenset()), crew.cycle)
+            place: admit(pool, claims.get(place, 0), crew.staying.get(place, frozenset()), crew.cycle)
             for place, pool in self._pools.items()
         }
         for task in tasks:

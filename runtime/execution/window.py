@@ -16,7 +16,7 @@ from tightrope.runtime.execution.inference import Inference
 from tightrope.runtime.execution.program import Crew, Program, Tally
 from tightrope.runtime.execution.rows import Row, exported
 from tightrope.runtime.execution.task import Task
-from tightrope.runtime.memory.pool import Claim, Shortage
+from tightrope.runtime.memory.claim import Claim, Shortage
 from tightrope.runtime.memory.workspace import Workspace
 from tightrope.runtime.planning.graph import Call, Copy, Infer, Loop, Step
 from tightrope.schemas.device_tensor import DeviceTensor

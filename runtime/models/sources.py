@@ -78,11 +78,8 @@ def _engine_of(spec: ModelSpec, folder: Path) -> str:
 
 def _inspect(file: ModelFile, engine: str, spec: ModelSpec, folder: Path) -> Inspection:
     backend, doing = backend_class(engine), f"reading {file.label}"
-    if inspect_as := getattr(backend, "inspect_as", None):  # It must load the model, which may take its settings.
-        found: Inspection = inspect_as(file, spec, folder)
-        return found
     if not backend.needs_child:
-        return backend.inspect(file)
+        return backend.inspect_as(file, spec, folder)
     if file.path is None:
         return call_in_child(doing, backend.inspect, file)
     memo = Memo("signatures", cache.key_of(cache.stamp_of(file.path), engine, file.entry), file.label, Inspection)

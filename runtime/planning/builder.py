@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tightrope.nodes.base import Op
-from tightrope.nodes.conditions import parse_condition
+from tightrope.nodes.conditions.parser import parse_condition
 from tightrope.nodes.glue import FrameOf, Holds, Pack
 from tightrope.runtime.planning.graph import Call, ModelUse, Read
 from tightrope.runtime.planning.scope import Binding, Fault, Scope, Value
@@ -94,6 +94,12 @@ class Builder:
             return scope.look_up(reference)
         except Fault as fault:
             raise Fault(str(fault), *at) from None
+
+    def binding_at(self, scope: Scope, reference: Reference, path: KeyPath) -> Binding:
+        """A reference at fault is reported there, and stands for a value of unknown type."""
+        with self.reporting(scope.document, path):
+            return self.binding(scope, reference)
+        return self.slot()
 
     def whole(self, scope: Scope, name: str, binding: Binding) -> Value:
         """One value for the binding: a model's sole output, or a record."""

@@ -12,24 +12,21 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from pydantic import ValidationError
-
-from tightrope.nodes.base import Context, Op
 from tightrope.nodes.glue import Choose
 from tightrope.nodes.intake import Intake, TakeImage, TakeTensor, TakeText
 from tightrope.nodes.ops.infer import Infer as InferOp
-from tightrope.nodes.registry import op_class
 from tightrope.runtime.planning.builder import Builder, descended
+from tightrope.runtime.planning.calls import call, infer, op_of, wires_of
 from tightrope.runtime.planning.graph import Call, Graph, Loop, ModelUse, State, Step
-from tightrope.runtime.planning.order import in_order, names_read, references_in
+from tightrope.runtime.planning.order import in_order, names_read
 from tightrope.runtime.planning.ports import ports_of
 from tightrope.runtime.planning.scope import Binding, Fault, Fields, Scope, Value
 from tightrope.runtime.planning.states import close_state, open_state
-from tightrope.runtime.planning.wiring import Wire, as_image, by_port, wire_model, wire_op
+from tightrope.runtime.planning.wiring import Wire, as_image, by_port
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, PipelineError, did_you_mean
 from tightrope.schemas.facts import Source
-from tightrope.schemas.spec import InitialModel, InputSpec, ModelSpec, NodeSpec, Reference, Wiring
+from tightrope.schemas.spec import InitialModel, InputSpec, ModelSpec, NodeSpec, Reference
 from tightrope.schemas.types import (
     UNKNOWN,
     ImageType,
@@ -40,10 +37,8 @@ from tightrope.schemas.types import (
     Type,
     either,
 )
-from tightrope.schemas.validation import keys_of, problems_from
 
 _BLOCK_KEYS = {"element": "as", "nodes": "nodes", "keep": "keep", "outputs": "outputs"}
-_OTHER_WORDS = {"input": "in", "inputs": "in", "from": "in", "if": "when"}
 
 
 class Outside(Protocol):
@@ -142,17 +137,14 @@ class _Checker:
         return self._fields(scope, spec.outputs or {last: last}, ("outputs",))
 
     def _initial(self, name: str, scope: Scope, initial: InitialModel) -> Binding:
-        wires = self._wires(scope, initial.wiring, ("state", name.removeprefix(scope.prefix), "initial"))
-        return self._infer(scope, name, initial.model, wires)
+        wires = wires_of(self._builder, scope, initial.wiring, ("state", name.removeprefix(scope.prefix), "initial"))
+        return infer(self._builder, scope, name, initial.model, wires)
 
     def _fields(self, scope: Scope, outputs: Mapping[str, Reference], path: KeyPath) -> Fields:
-        fields = {name: self._binding(scope, reference, (*path, name)) for name, reference in outputs.items()}
+        fields = {
+            name: self._builder.binding_at(scope, reference, (*path, name)) for name, reference in outputs.items()
+        }
         return Fields(fields, scope.guards)
-
-    def _binding(self, scope: Scope, reference: Reference, path: KeyPath) -> Binding:
-        with self._builder.reporting(scope.document, path):
-            return self._builder.binding(scope, reference)
-        return self._builder.slot()
 
     def _block(
         self,
@@ -211,61 +203,16 @@ class _Checker:
             raise Fault(f"a node needs `op` or `for_each`{'; check the spelling' if 'did you' in hint else ''}")
         for field in _BLOCK_KEYS.keys() & node.model_fields_set:
             raise Fault(f"`{_BLOCK_KEYS[field]}` belongs to a `for_each` block, not to an op", _BLOCK_KEYS[field])
-        wires = self._wires(scope, above if node.wiring is None else node.wiring, path)
+        builder = self._builder
+        wires = wires_of(builder, scope, above if node.wiring is None else node.wiring, path)
         if isinstance(node.op, str) and node.op == "pipeline":
             return self._include(scope, name, scope.document.includes[path], wires)
-        op = self._op(scope, node)
+        op = op_of(node, find := self._finder(scope.document))
         if isinstance(op, InferOp):
-            return self._infer(scope, name, op.model, wires, implicit=node.wiring is None)
+            return infer(builder, scope, name, op.model, wires, implicit=node.wiring is None)
         if node.wiring is None and above is None:
             raise Fault("the pipeline has several inputs, so its first node needs `in`")
-        builder = self._builder
-        values = [builder.whole(scope, name, wire.binding) for wire in wires]
-        signatures = {own: builder.models[key].source.signature for own, key in scope.models.items() if key}
-        upstream = descended(values[0], values).model if values else None
-        try:
-            op = op.bind(Context(self._finder(scope.document), signatures, upstream, tuple(v.type for v in values)))
-        except ValueError:
-            if len(signatures) < len(scope.models) and (upstream is None or "like" in repr(node.parameters)):
-                return builder.slot()  # It may only be missing the model that is at fault.
-            raise
-        made = wire_op(builder, scope, name, op, wires, values)
-        is_image = getattr(getattr(op, "returns", None), "type", None) == "image"
-        return as_image(builder, scope, name, made) if is_image else made
-
-    def _wires(self, scope: Scope, wiring: Wiring | None, path: KeyPath) -> list[Wire]:
-        references = references_in(wiring)
-        ports = list(wiring) if isinstance(wiring, dict) else [None] * len(references)
-        return [
-            Wire(port, each if isinstance(each, str) else "the constant", self._binding(scope, each, at))
-            for port, each in zip(ports, references, strict=True)
-            for at in [(*path, "in", port) if port else (*path, "in")]
-        ]
-
-    def _op(self, scope: Scope, node: NodeSpec) -> Op:
-        if isinstance(node.op, Op):
-            for key in node.parameters:
-                raise Fault("this op is already made, so give its parameters to its class", key)
-            return node.op
-        try:
-            kind = op_class(node.op, self._finder(scope.document))
-        except ValueError as error:
-            raise Fault(str(error), "op") from None
-        try:
-            return kind.model_validate(node.parameters)
-        except ValidationError as error:
-            for key in sorted(node.parameters.keys() & _OTHER_WORDS.keys() - set(keys_of(kind))):
-                raise Fault(f"unknown key {key!r}; did you mean {_OTHER_WORDS[key]!r}?", key) from None
-            raise PipelineError(*problems_from(error, kind)) from None
-
-    def _infer(self, scope: Scope, name: str, model: str, wires: list[Wire], *, implicit: bool = False) -> Binding:
-        if model not in scope.models:
-            hint = did_you_mean(model, scope.models) or "; list it under `models`"
-            raise Fault(f"there is no model {model!r}{hint}", "model")
-        if (key := scope.models[model]) is None:
-            return self._builder.slot()
-        takes_nothing = implicit and not self._builder.models[key].ports
-        return wire_model(self._builder, scope, name, key, [] if takes_nothing else wires)
+        return call(builder, scope, name, node, op, wires, find)
 
     def _include(self, scope: Scope, name: str, document: Document, wires: list[Wire]) -> Fields:
         builder, inputs = self._builder, dict[str, Binding]()
@@ -291,7 +238,7 @@ class _Checker:
             keys = ("for_each", "when", "else", *_BLOCK_KEYS.values())
             with builder.reporting(scope.document, (*path, key)):
                 raise Fault(f"a `for_each` block has no key {key!r}{did_you_mean(key, keys)}")
-        over = builder.whole(scope, name, self._binding(scope, node.for_each or "", (*path, "for_each")))
+        over = builder.whole(scope, name, self._builder.binding_at(scope, node.for_each or "", (*path, "for_each")))
         listed = over.type
         if isinstance(listed, TensorType) and listed.shape != ():
             rows = listed.shape[0] if listed.shape else None

@@ -6,7 +6,7 @@ import graphlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from tightrope.nodes.conditions import parse_condition
+from tightrope.nodes.conditions.parser import parse_condition
 from tightrope.schemas.spec import NodeSpec, Reference, Wiring
 
 

@@ -33,6 +33,14 @@ class Wishes:
     devices: Mapping[str, DeviceSpec] = field(default_factory=dict)
     folder: Path = Path()  # What the paths in `devices` start from.
 
+    @property
+    def cpu(self) -> DeviceSpec:
+        return self.devices.get("cpu", DeviceSpec())
+
+    @property
+    def stated_threads(self) -> int | None:
+        return self.threads or self.cpu.threads or len(set(self.cpu.cores or ())) or None
+
 
 class Machine(Protocol):
     """All that `auto` asks of the world outside."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tightrope.schemas.dtypes import DTYPES
-from tightrope.schemas.errors import did_you_mean
+from tightrope.schemas.errors import InputError, did_you_mean
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import ModelSpec, sizes_of
 from tightrope.schemas.types import TensorType
@@ -34,6 +34,11 @@ class Port:
                 return f", with axis {axis} in {shown}; resize or pad it, or widen the model's `shapes`"
         return None
 
+    def require(self, given: TensorType, model: str, name: str) -> None:
+        """For a real item."""
+        if (complaint := self.complaint(given)) is not None:
+            raise InputError(f"got {given}, but input {name!r} of model {model!r} needs {self.type}{complaint}")
+
     def example(self, checked: TensorType, priced: TensorType) -> TensorType:
         """A type to plan for: the largest that `shapes` allows, wherever the pipeline does not fix a size."""
         known = [each.shape for each in (self.type, checked, priced) if each.shape is not None]
@@ -57,6 +62,8 @@ def _shape_hint(given: TensorType, wanted: TensorType) -> str:
         for layout, order in (("nhwc", (0, 2, 3, 1)), ("nchw", (0, 3, 1, 2))):
             if TensorType(shape=tuple(have[axis] for axis in order)).agrees_with(wanted):
                 return f"; set `layout: {layout}` on the normalize node"
+    if len(have) == len(want) == 4 and have[1] == 3 and 1 in (want[1], want[3]) and 3 not in (want[1], want[3]):
+        return "; set `channels: gray` on the normalize node"
     if have and want and TensorType(shape=have[1:]).agrees_with(TensorType(shape=want[1:])):
         return f"; if axis 0 is a batch, set `batch: {want[0]}` on the model"
     if len(have) == len(want) == 4 and have[1] == want[1] == 3 and want[2] and want[3]:

@@ -116,8 +116,7 @@ class _Collector:
             tensor = as_tensor(given[name], port.type.dtype)
             kind = type_of(tensor)
             assert isinstance(kind, TensorType)
-            if (complaint := port.complaint(kind)) is not None:
-                raise InputError(f"got {kind}, but input {name!r} of model {step.model!r} needs {port.type}{complaint}")
+            port.require(kind, step.model, name)
             if port.batches:
                 entries = len(tensor)
                 size = next((gear for gear in port.batches if gear >= entries), port.batches[-1])

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import TensorProto, helper, version_converter
+from onnx import TensorProto, version_converter
 
 from tightrope.runtime.backends.identity import cpu_identity
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, session_options
 from tightrope.runtime.memory.host import give_back, usable_cores
 from tightrope.runtime.models import cache
+from tightrope.runtime.models.onnx.inspect import type_of_output
 from tightrope.runtime.models.onnx.pieces import Cutter, Span
 from tightrope.runtime.models.probing import shed_library_pages
 from tightrope.runtime.precision import layers, spool
@@ -82,9 +83,7 @@ class _Quantiser:
         session = ort().InferenceSession(
             str(source), options, providers=["CPUExecutionProvider"], disabled_optimizers=_KEPT_APART
         )
-        for name, output in zip(span.outputs, session.get_outputs(), strict=True):
-            element = TensorProto.DataType.Value(output.type.removeprefix("tensor(").removesuffix(")").upper())
-            self._types[name] = helper.make_tensor_type_proto(element, output.shape or None)
+        self._types |= zip(span.outputs, map(type_of_output, session.get_outputs()), strict=True)
 
     def _quantise_convolutions(self, span: Span) -> None:
         model = onnx.load(self._path, load_external_data=False)

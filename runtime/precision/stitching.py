@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import BinaryIO
 
 from onnx import GraphProto, ModelProto, NodeProto
 
+from tightrope.runtime.models.onnx.flow import rename
 from tightrope.runtime.models.onnx.pieces import Span
-from tightrope.runtime.models.onnx.skeleton import SMALL_BYTES, append_weight, subgraphs, tensors_in
+from tightrope.runtime.models.onnx.skeleton import SMALL_BYTES, append_weight, tensors_in
 
 WEIGHTS_FILE = "model.onnx_data"
-
-
-def _rename(graph: GraphProto, renamed: Callable[[str], str]) -> None:
-    for node in graph.node:
-        node.input[:] = map(renamed, list(node.input))
-        node.output[:] = map(renamed, list(node.output))
-        node.ClearField("name")
-        for inner in subgraphs(node):
-            _rename(inner, renamed)
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        value.name = renamed(value.name)
-    for weight in graph.initializer:
-        weight.name = renamed(weight.name)
 
 
 class Stitcher:
@@ -43,7 +31,7 @@ class Stitcher:
         self._count += 1
         ends = zip((*graph.input, *graph.output), (*span.inputs, *span.outputs), strict=True)
         names = {"": ""} | {value.name: name for value, name in ends}
-        _rename(graph, lambda name: names.get(name, f"tightrope/int8/{self._count}/{name}"))
+        rename(graph, lambda name: names.get(name, f"tightrope/int8/{self._count}/{name}"))
         for tensor in tensors_in(graph):
             if len(tensor.raw_data) > SMALL_BYTES:
                 append_weight(tensor, self._weights_file, WEIGHTS_FILE, [tensor.raw_data])

@@ -10,7 +10,7 @@ from tightrope.runtime.models import cache, sources
 from tightrope.runtime.planning.graph import Graph, Infer, ModelUse, walk
 from tightrope.runtime.planning.place import Wishes
 from tightrope.runtime.planning.scope import Fault, type_at
-from tightrope.schemas.spec import DeviceSpec, ModelSpec
+from tightrope.schemas.spec import ModelSpec
 from tightrope.schemas.types import TensorType
 
 OPENVINO = "openvino"
@@ -50,8 +50,7 @@ def tuned(graph: Graph, wishes: Wishes, model: str, use: ModelUse) -> ModelUse:
     """OpenVINO compiles for a number of overlapping runs, and for whatever sizes the pipeline fixes."""
     if use.source.engine != OPENVINO:
         return use
-    cpu = wishes.devices.get("cpu", DeviceSpec())
-    threads = wishes.threads or cpu.threads or len(cpu.cores or ()) or usable_cores()
+    threads = wishes.stated_threads or usable_cores()
     update: dict[str, Any] = {"options": {"NUM_STREAMS": threads, **use.spec.options}}
     if not use.spec.batch:
         steps = [step for step in walk(graph.steps) if isinstance(step, Infer) and step.model == model]

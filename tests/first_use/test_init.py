@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -204,3 +205,17 @@ def test_inspect_can_read_without_measuring():
     shown = tightrope("inspect", "m.onnx", "--quick").stdout
     assert "weights: 2MiB" in shown
     assert "budget" not in shown
+
+
+@pytest.mark.parametrize("shape", [[1, 1, 28, 28], ["n", 28, 28, 1]])
+def test_a_grey_model_gets_photos(shape):
+    nodes = [node("Flatten", ["x"], ["flat"]), node("MatMul", ["flat", "w"], ["y"])]
+    weights = {"w": np.tile(np.float32([[-1, 1]]), (28 * 28, 1))}
+    written(graphs.saved(graphs.model(nodes, {"x": shape}, {"y": [1, 2]}, weights), "grey.onnx"))
+    assert answer(np.full((50, 70, 3), 200, np.uint8))[0].index == 1
+
+
+def test_a_model_keeps_the_interpreter_that_it_was_read_with():
+    written(graphs.saved(graphs.scale(), "twice.onnx"), "--python", sys.executable)
+    assert read_yaml(Path("p.yaml")).data["models"]["net"]["python"] == sys.executable
+    assert answer(np.ones((1, 4), np.float32)).tolist() == [[2] * 4]

@@ -146,10 +146,8 @@ def test_fusing_keeps_the_result(height, width, side, name, max_side):
 @seeded
 @given(lengths, lengths, st.sampled_from([9, 40, 300]), st.sampled_from(["nchw", "nhwc"]), st.booleans())
 def test_fusing_normalize_gives_the_same_tensor(height, width, side, layout, crops):
-    photo, resize = (
-        open_photo(noise(height, width).pixels),
-        Decode().fuse(Resize(size=[side + 3, side], filter="bicubic")),
-    )
+    photo = open_photo(noise(height, width).pixels)
+    resize = Decode().fuse(Resize(size=[side + 3, side], filter="bicubic"))
     resize = resize.fuse(CenterCrop(size=side)) if crops else resize
     normalize = Normalize(mean=[0.1, 0.2, 0.3], channels="bgr", layout=layout)
     assert np.array_equal(run(resize.fuse(normalize), photo), normalize.run(resize.run(photo)))
@@ -199,6 +197,16 @@ def test_normalize_layouts_and_types():
     assert np.array_equal(run(Normalize(**options), image), expected.astype(np.float32).transpose(0, 3, 1, 2))
     quantised = run(Normalize(**options, layout="nhwc", dtype="int8"), image)
     assert np.array_equal(quantised, np.rint(expected).clip(-128, 127))
+
+
+def test_normalize_to_gray():
+    image = noise(300, 301)
+    luma = image.pixels @ [0.299, 0.587, 0.114]
+    for layout, shape in (("nchw", (1, 1, 300, 301)), ("nhwc", (1, 300, 301, 1))):
+        tensor = run(Normalize(channels="gray", scale=1, mean=10, std=2, layout=layout), image)
+        assert tensor.shape == shape and np.abs(tensor.squeeze() - (luma - 10) / 2).max() <= 0.26
+    with pytest.raises(ValueError, match="one number each"):
+        Normalize(channels="gray", mean=[1, 2, 3])
 
 
 def test_pad_tensors():

@@ -5,16 +5,14 @@ from typing import Any
 
 import click
 
-from tightrope.cli.options import split_pair, verbose_option
+from tightrope.cli.options import model_options, split_pair, verbose_option
 from tightrope.cli.terminal import printable, printable_lines
 
 
 @click.command()
 @click.argument("path", metavar="MODEL")
-@click.option("--engine", metavar="NAME", help="By default, the one for the file's suffix.")
+@model_options
 @click.option("--device", metavar="NAME", help="Such as ascend:0 or bpu:0.")
-@click.option("--entry", metavar="NAME", help="Which model, in a file that packs several.")
-@click.option("--python", metavar="PROGRAM", help="Run the engine in a worker under this interpreter.")
 @click.option(
     "--set",
     "settings",

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from tightrope.cli.options import verbose_option
+from tightrope.cli.options import model_options, verbose_option
 
 
 @click.command()
 @click.argument("source", metavar="MODEL|BUILTIN")
-@click.option("--entry", metavar="NAME", help="Which model, in a file that packs several.")
+@model_options
 @click.option(
     "-o",
     "--output",
@@ -18,7 +18,7 @@ from tightrope.cli.options import verbose_option
     help="Write this new file. Paths below its folder are then relative.",
 )
 @verbose_option
-def command(source: str, entry: str | None, output: Path | None) -> None:
+def command(source: str, output: Path | None, **settings: str | None) -> None:
     """Print a pipeline to start from, for a model or as a copy of a built-in.
 
     MODEL is a file, a folder or hf://owner/repository. Preprocessing comes from its config files where it has them.
@@ -34,7 +34,7 @@ def command(source: str, entry: str | None, output: Path | None) -> None:
     if builtin := builtin_named(source):
         text = builtin.read_text(encoding="utf-8")  # Built-ins name only the hub and each other.
     else:
-        text = str(starter(*open_model(source, entry), output.absolute().parent if output else None))
+        text = str(starter(*open_model(source, **settings), output.absolute().parent if output else None))
     if output:
         with output.open("x", encoding="utf-8") as file:
             file.write(text)

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 
 import click
 
-from tightrope.cli.options import Setup, common_options
+from tightrope.cli.options import Setup, common_options, model_options
 from tightrope.cli.terminal import printable
 from tightrope.schemas.errors import TightropeError
 
 
 @click.command()
 @click.argument("name", metavar="MODEL")
-@click.option("--entry", metavar="NAME", help="Which model, in a file that packs several.")
+@model_options
 @click.option("--quick", is_flag=True, help="Only read the file. Measuring prepares the model and runs it.")
 @common_options
-def command(name: str, entry: str | None, quick: bool, setup: Setup) -> None:
+def command(name: str, entry: str | None, quick: bool, setup: Setup, **settings: str | None) -> None:
     """Show a model's tensors, its memory and its smallest budget.
 
     MODEL is a file, a folder or hf://owner/repository.
@@ -25,13 +25,14 @@ def command(name: str, entry: str | None, quick: bool, setup: Setup) -> None:
     from tightrope.loading import load
     from tightrope.reports.model import declared, measured
 
-    model, source = open_model(name, entry)
+    model, source = open_model(name, entry=entry, **settings)
     entries = source.signature.entries
     if entries:
         _show([f"entries: {', '.join(entries)}"])
     if entry is None and len(entries) > 1:
         for each in entries:
-            _show([f"entry {each}:", *(f"  {line}" for line in declared(open_model(name, each)[1]))])
+            _, own = open_model(name, entry=each, **settings)
+            _show([f"entry {each}:", *(f"  {line}" for line in declared(own))])
         _show(["to measure one, add --entry NAME"])
         return
     _show(declared(source))

@@ -77,7 +77,8 @@ def command(
     extras = ["serve"] if grpc_port is None else ["serve", "grpc"]
     if not all(find_spec(module) for extra in extras for module in _EXTRAS[extra]):
         raise TightropeError(f"the server's libraries are missing; install tightrope[{','.join(extras)}]")
-    from tightrope import Pipeline, Runtime
+    from tightrope import Runtime
+    from tightrope.pipeline import load_together
     from tightrope.runtime.planning.place import Wishes
     from tightrope.serving.server import Server
 
@@ -95,9 +96,9 @@ def command(
             max_pending_bytes=limits.request_memory,
         ) as runtime,
     ):
-        wishes = Wishes(setup.device, setup.precision, setup.threads, {})
+        wishes = Wishes(setup.device, setup.precision, setup.threads)
         try:
-            pipelines = Pipeline._together(list(documents.values()), runtime, wishes, setup.calibrate)
+            pipelines = load_together(list(documents.values()), runtime, wishes, setup.calibrate)
         except BudgetError as error:
             raise limits.restated(error) from None
         status = server.run(dict(zip(documents, pipelines, strict=True)))

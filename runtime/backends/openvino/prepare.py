@@ -15,11 +15,10 @@ from tightrope.runtime.backends.openvino.measure import footprint
 from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, Recipe, reshape
 from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, resident_bytes, usable_cores
 from tightrope.runtime.models import cache
-from tightrope.runtime.models.probing import example_inputs
+from tightrope.runtime.models.probing import ProbeRun
 from tightrope.schemas.errors import EngineError, PipelineError, TightropeError
 from tightrope.schemas.facts import Job, ModelFacts, Segment
 from tightrope.schemas.units import MiB
-from tightrope.schemas.values import Array, type_of
 
 if TYPE_CHECKING:
     from tightrope.runtime.models.onnx.pieces import Piece
@@ -67,15 +66,13 @@ class _Preparation:
         self._identity = identity
         self._started_bytes = started_bytes
         self._streams = int(job.settings.options.get(STREAMS) or usable_cores())
-        self._values: dict[str, Array] | None = example_inputs(job.probes)
-        self._probe_bytes = sum(value.nbytes for value in self._values.values())
+        self._probe = ProbeRun(job.probes)
         # Kernels for known sizes are faster. Bounds are left out, since OpenVINO would allocate for the largest.
         self._shapes: dict[str, _Shape] = {
             name: [[axis, axis] if isinstance(axis, int) else _ANY_SIZE for axis in shape]
             for name, shape in job.settings.shapes.items()
         }
         self._segments: list[Segment] = []
-        self._seconds = 0.0
         self._notes = ["not mapped, so unloading closes it: OpenVINO copies its weights"]
 
     def of_ir(self, note: str) -> ModelFacts:
@@ -106,16 +103,9 @@ class _Preparation:
         return self._facts(note)
 
     def _facts(self, note: str) -> ModelFacts:
-        return ModelFacts(
-            tuple(self._segments),
-            work_bytes=0,
-            probe_bytes=self._probe_bytes,
-            outputs={name: type_of(value) for name, value in (self._values or {}).items()},  # type: ignore[misc]
-            engine_bytes=max(0, resident_bytes() - self._started_bytes) + _ENGINE_MARGIN_BYTES,
-            precision=_obtained(self._job),
-            seconds=self._seconds,
-            notes=tuple(filter(None, (note, *self._notes))),
-        )
+        engine_bytes = max(0, resident_bytes() - self._started_bytes) + _ENGINE_MARGIN_BYTES
+        notes, precision = (note, *self._notes), _obtained(self._job)
+        return self._probe.facts(self._segments, notes, work_bytes=0, engine_bytes=engine_bytes, precision=precision)
 
     def _add(
         self,
@@ -142,15 +132,14 @@ class _Preparation:
         table_bytes = _table_bytes(graph)
         del graph
 
-        feed = None if self._values is None else [self._values[name] for name in inputs]
+        feed = self._probe.feed(inputs)
         fed_bytes = sum(each.nbytes for each in feed or ())
         recipe = Recipe(precision, self._streams, shapes)
         size = footprint(CompiledModel(source, recipe, 1, settings.options, THREAD_HEAP_BYTES), feed, self._streams)
         if size.failure:
-            self._notes.append(f"its work memory is a guess, since it did not run on made-up inputs ({size.failure})")
-        made = self._values and size.outputs and self._values | dict(zip(outputs, size.outputs, strict=True))
-        self._values = {name: value for name, value in made.items() if name in alive_after} if made else None
-        self._seconds += size.seconds
+            self._probe.stop(size.failure)
+        elif size.outputs is not None:
+            self._probe.advance(zip(outputs, size.outputs, strict=True), alive_after, size.seconds)
         # A run has its own copies of the inputs and outputs. Where shapes vary, its buffers grow with them.
         scratch = fed_bytes + sum(each.nbytes for each in size.outputs or ())
         scratch += 3 * size.run_bytes // (2 * self._streams) if varies else 0
@@ -161,7 +150,7 @@ class _Preparation:
             weight_bytes=size.loaded_bytes + table_bytes + (0 if size.outputs else _UNMEASURED_BYTES * self._streams),
             open_bytes=size.open_bytes,
             scratch_bytes=scratch,
-            carry_bytes=sum(value.nbytes for value in (self._values or {}).values()),
+            carry_bytes=self._probe.carry_bytes,
             cached=isinstance(source, Path),
             recipe=asdict(replace(recipe, usual_bytes=fed_bytes if varies else None)),
         )

@@ -13,7 +13,7 @@ from tightrope.runtime.backends.ort.engine import TRIVIAL_MODEL, ort, session_op
 from tightrope.runtime.backends.ort.providers import Provider
 from tightrope.schemas.dtypes import FROM_ONNX
 from tightrope.schemas.errors import EngineError, InputError, TightropeError
-from tightrope.schemas.types import TensorType
+from tightrope.schemas.types import TensorType, plain_shape
 from tightrope.schemas.units import MiB
 from tightrope.schemas.values import Array, Typed
 
@@ -85,7 +85,7 @@ class Connection:
         return tensor
 
     def download(self, tensor: Tensor) -> Array:
-        array = np.empty([size or 0 for size in tensor.type.shape or ()], np.dtype(tensor.type.dtype))
+        array = np.empty(plain_shape(tensor.type), np.dtype(tensor.type.dtype))
         with self.doing("read a tensor"):
             if array.size and "memory_info" in self._where:
                 ort().copy_tensors([tensor.value], [ort().OrtValue.ortvalue_from_numpy(array)])

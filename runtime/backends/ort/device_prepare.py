@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
 
 from tightrope.runtime.backends.ort import device_files
 from tightrope.runtime.backends.ort.device import Connection
@@ -24,15 +23,16 @@ from tightrope.runtime.backends.ort.options import TENSORRT
 from tightrope.runtime.backends.ort.providers import CPU
 from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, give_back, resident_bytes, status_bytes
 from tightrope.runtime.models import cache
-from tightrope.runtime.models.onnx.inspect import declared_type
+from tightrope.runtime.models.onnx.inspect import declared_type, type_of_output
 from tightrope.runtime.models.onnx.pieces import Cutter, Piece, Span
 from tightrope.runtime.models.onnx.skeleton import bytes_of, tensors_in
-from tightrope.runtime.models.probing import Unattended, example_inputs, peak_growth
-from tightrope.schemas.dtypes import FROM_ONNX
+from tightrope.runtime.models.probing import ProbeRun, Unattended, peak_growth
+from tightrope.schemas.dtypes import DTYPES
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import ONNX_TEXT, Job, ModelFacts, Segment
+from tightrope.schemas.types import plain_shape
 from tightrope.schemas.units import KiB, MiB
-from tightrope.schemas.values import Array, type_of
+from tightrope.schemas.values import Array
 
 _SESSION_BYTES = 256 * KiB
 _DRIVER_BYTES = 8 * MiB  # What a driver gathers on the host beyond what one model shows.
@@ -69,11 +69,9 @@ class _Preparation:
         self._connection = connection
         self._precision = precision
         self._scratch = scratch
-        self._values: dict[str, Array] | None = example_inputs(job.probes)
+        self._probe = ProbeRun(job.probes)
         self._types: dict[str, onnx.TypeProto] = {}
         self._on_cpu: Counter[str] = Counter()
-        self._notes: dict[str, None] = {}
-        self._seconds = 0.0
         self._host_bytes = 0
 
     def facts(self, segment_bytes: int | None) -> ModelFacts:
@@ -84,21 +82,14 @@ class _Preparation:
             raise EngineError(f"its weights are fp16, so it cannot run in fp32 on {provider.device}; use `original`")
         self._types = dict(cutter.input_types)
         segments = tuple(self._segment(cutter.piece(span, self._types), span) for span in spans)
+        notes = []
         if self._on_cpu:
             listed = ", ".join(f"{count} {kind}" for kind, count in sorted(self._on_cpu.items()))
-            self._notes[f"onnxruntime runs these nodes on the CPU, with copies of its own: {listed}"] = None
+            notes.append(f"onnxruntime runs these nodes on the CPU, with copies of its own: {listed}")
         if provider.lifts_weights and job.file.data is not None:
-            self._notes[f"with `cache: false`, {provider.device} never frees its weights"] = None
-        return ModelFacts(
-            segments,
-            work_bytes=0,
-            probe_bytes=sum(each.nbytes for each in example_inputs(job.probes).values()),
-            outputs={name: type_of(value) for name, value in (self._values or {}).items()},  # type: ignore[misc]
-            engine_bytes=_DRIVER_BYTES + self._host_bytes,
-            precision=self._precision,
-            seconds=self._seconds,
-            notes=tuple(self._notes),
-        )
+            notes.append(f"with `cache: false`, {provider.device} never frees its weights")
+        engine_bytes = _DRIVER_BYTES + self._host_bytes
+        return self._probe.facts(segments, notes, work_bytes=0, engine_bytes=engine_bytes, precision=self._precision)
 
     def _build(self, piece: Piece, span: Span, key: str) -> tuple[Path | bytes, DeviceRecipe]:
         file, settings, provider = self._job.file, self._job.settings, self._connection.provider
@@ -132,7 +123,7 @@ class _Preparation:
         source, recipe = self._build(piece, span, key)
         lifted = [math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in recipe.lifted]
         weights = sum(lifted) or sum(map(bytes_of, tensors_in(piece.model.graph)))
-        feed = self._on_device([self._values[name] for name in span.inputs]) if self._values is not None else None
+        feed = self._on_device(self._probe.feed(span.inputs))
         give_back()
         heap, resident, used = status_bytes("RssAnon"), resident_bytes(), provider.used_bytes()
         with closing(_Watched(connection, source, recipe, settings, THREAD_HEAP_BYTES)) as model:
@@ -155,28 +146,26 @@ class _Preparation:
             fixed_bytes=fixed,
             open_bytes=max(passing, 2 * max(lifted, default=0), opening() - weights * connection.device.shares_ram),
             scratch_bytes=scratch,
-            carry_bytes=sum(value.nbytes for value in (self._values or {}).values()),
+            carry_bytes=self._probe.carry_bytes,
             cached=isinstance(source, Path),
             recipe=asdict(replace(recipe, outputs=outputs if isinstance(source, Path) else ())),
         )
 
-    def _on_device(self, arrays: Sequence[Array]) -> Sequence[Any]:
-        return list(map(self._connection.upload, arrays)) if self._connection.provider.memory_kind else arrays
+    def _on_device(self, arrays: Sequence[Array] | None) -> Sequence[Any] | None:
+        return (
+            list(map(self._connection.upload, arrays)) if arrays and self._connection.provider.memory_kind else arrays
+        )
 
     def _outputs(self, model: DeviceModel, span: Span) -> list[tuple[str, list[int]] | None]:
-        fixed: list[tuple[str, list[int]] | None] = []
-        for name, output in zip(span.outputs, model.session.get_outputs(), strict=True):
-            element = TensorProto.DataType.Value(output.type.removeprefix("tensor(").removesuffix(")").upper())
-            # onnxruntime spells an unknown rank like a scalar, so neither counts as known.
-            self._types[name] = helper.make_tensor_type_proto(element, output.shape or None)
-            is_known = element in FROM_ONNX and output.shape and all(isinstance(size, int) for size in output.shape)
-            fixed.append((FROM_ONNX[element], output.shape) if is_known else None)
-        return fixed
+        """Each one's dtype and shape, if no input can change them."""
+        self._types |= zip(span.outputs, map(type_of_output, model.session.get_outputs()), strict=True)
+        kinds = (declared_type(onnx.ValueInfoProto(type=self._types[name])) for name in span.outputs)
+        return [(k.dtype, list(plain_shape(k))) if k.is_concrete and k.dtype in DTYPES else None for k in kinds]
 
     def _run(self, model: _Watched, span: Span, feed: Sequence[Any] | None) -> tuple[int, int]:
         """What a run takes on the device, and what the first takes on the host while it compiles kernels."""
         connection = self._connection
-        if feed is None or self._values is None:
+        if feed is None:
             return _UNMEASURED_WORK, 0
         try:
             with peak_growth() as first:
@@ -185,14 +174,12 @@ class _Preparation:
             with peak_growth() as second:
                 started = time.perf_counter()
                 outputs = model.run(feed, Unattended())
-                self._seconds += time.perf_counter() - started
+                seconds = time.perf_counter() - started
             arrays = list(map(connection.download, outputs)) if connection.provider.memory_kind else outputs
         except EngineError as error:
-            self._notes[f"its work memory is a guess, since it did not run on made-up inputs ({error})"] = None
-            self._values = None
+            self._probe.stop(error)
             return _UNMEASURED_WORK, 0
-        made = self._values | dict(zip(span.outputs, arrays, strict=True))
-        self._values = {name: value for name, value in made.items() if name in span.alive_after}
+        self._probe.advance(zip(span.outputs, arrays, strict=True), span.alive_after, seconds)
         return max(scratch, second() * connection.device.shares_ram), max(0, first() - second())
 
 

@@ -8,12 +8,15 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnx import TypeProto
+
 from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.backends.ort import mapping
 from tightrope.runtime.backends.ort.arena import ARENA
 from tightrope.runtime.backends.ort.model import CpuModel, Recipe
 from tightrope.runtime.memory.host import give_back, status_bytes
 from tightrope.runtime.models.cache import WEIGHTS_FILE
+from tightrope.runtime.models.onnx.inspect import type_of_output
 from tightrope.runtime.models.probing import Unattended, peak_growth
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Settings
@@ -31,8 +34,7 @@ class Footprint:
     weight_bytes: int
     fixed_bytes: int
     open_bytes: int
-    output_shapes: list[list[int | str | None]]
-    output_types: list[str]
+    output_types: list[TypeProto]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +53,7 @@ def footprint(source: Path | bytes, recipe: Recipe, settings: Settings, weight_b
             model.load()
         heap = max(0, status_bytes("RssAnon") - before) + _SESSION_BYTES
         mapped = sum(end - start for start, end in model.ranges)
-        outputs = model.session.get_outputs()
-        shapes, types = [each.shape for each in outputs], [each.type for each in outputs]
-        del outputs  # They keep the session alive.
+        types = list(map(type_of_output, model.session.get_outputs()))
     if not mapping.can_drop_pages():
         recipe = replace(recipe, drops_pages=False, note="this system cannot drop mapped pages")
         heap = max(heap, weight_bytes)
@@ -61,8 +61,8 @@ def footprint(source: Path | bytes, recipe: Recipe, settings: Settings, weight_b
         recipe = replace(recipe, drops_pages=False, note=recipe.note or "onnxruntime copies these weights")
     opening = max(0, growth() - mapped - heap)
     if recipe.drops_pages:
-        return Footprint(recipe, mapped, heap, opening, shapes, types)
-    return Footprint(recipe, mapped + heap, _SESSION_BYTES, opening, shapes, types)
+        return Footprint(recipe, mapped, heap, opening, types)
+    return Footprint(recipe, mapped + heap, _SESSION_BYTES, opening, types)
 
 
 def _trial(source: Path | bytes, recipe: Recipe, settings: Settings, feed: Sequence[Array], work: int) -> Trial | None:

@@ -6,8 +6,6 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from onnx import TensorProto, helper
-
 from tightrope.runtime.backends.ort.arena import ARENA
 from tightrope.runtime.backends.ort.measure import footprint, least_work
 from tightrope.runtime.backends.ort.model import Recipe
@@ -15,11 +13,11 @@ from tightrope.runtime.backends.ort.optimise import STRAY_BYTES, optimise, with_
 from tightrope.runtime.backends.ort.tuning import Tuning, tuning_for
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.onnx.pieces import Cutter, Piece, Span
-from tightrope.runtime.models.probing import example_inputs, shed_library_pages
+from tightrope.runtime.models.probing import ProbeRun, shed_library_pages
 from tightrope.schemas.errors import EngineError, PipelineError
 from tightrope.schemas.facts import Job, ModelFacts, Segment
 from tightrope.schemas.units import KiB, MiB
-from tightrope.schemas.values import Array, type_of
+from tightrope.schemas.values import Array
 
 _KERNEL_CODE_BYTES = 3 * MiB  # Pages of the library that real models touch and a trivial one does not.
 _LEAST_WORK = 256 * KiB
@@ -32,27 +30,17 @@ class _Preparation:
         self._identity = identity
         self._cutter = cutter
         self._types = dict(cutter.input_types)
-        self._values: dict[str, Array] | None = example_inputs(job.probes)
-        self._probe_bytes = sum(value.nbytes for value in self._values.values())
-        self._blocked: set[str] = set()
+        self._probe = ProbeRun(job.probes)
+        self._blocked: set[str] = set()  # The tensors that segments leave in the blocked layout.
         self._work = _LEAST_WORK
-        self._seconds = 0.0
-        self._notes: dict[str, None] = {}
+        self._notes: list[str] = []
 
     def facts(self, spans: list[Span], note: str = "") -> ModelFacts:
         ARENA.grant(None, self._work)
         shed_library_pages()
         segments = tuple(self._segment(span, f"{index}/{len(spans)}") for index, span in enumerate(spans, 1))
-        work = self._work if self._values is not None else max(self._work, _UNMEASURED_WORK)
-        return ModelFacts(
-            segments,
-            work_bytes=work + STRAY_BYTES * len(segments),
-            probe_bytes=self._probe_bytes,
-            outputs={name: type_of(value) for name, value in (self._values or {}).items()},  # type: ignore[misc]
-            engine_bytes=_KERNEL_CODE_BYTES,
-            seconds=self._seconds,
-            notes=tuple(filter(None, (note, *self._notes))),
-        )
+        work = max(self._work, _UNMEASURED_WORK if self._probe.failure else 0) + STRAY_BYTES * len(segments)
+        return self._probe.facts(segments, (note, *self._notes), work_bytes=work, engine_bytes=_KERNEL_CODE_BYTES)
 
     def _tuning(self, piece: Piece, span: Span, feed: list[Array] | None) -> Tuning:
         blocked = [index for index, name in enumerate(span.inputs) if name in self._blocked]
@@ -75,7 +63,7 @@ class _Preparation:
     def _segment(self, span: Span, part: str) -> Segment:
         settings = self._job.settings
         piece = self._cutter.piece(span, self._types)
-        feed = None if self._values is None else [self._values[name] for name in span.inputs]
+        feed = self._probe.feed(span.inputs)
         tuning = self._tuning(piece, span, feed)
         key = cache.key_of(piece.digest, self._identity, settings.optimize, settings.options, asdict(tuning))
         source, recipe = self._build(piece, key, part, feed, tuning)
@@ -83,25 +71,19 @@ class _Preparation:
         ARENA.grant(None, self._work)
         size = footprint(source, recipe, settings, sum(piece.weights.values()))
         recipe, scratch = size.recipe, 0
-        for name, kind, shape in zip(span.outputs, size.output_types, size.output_shapes, strict=True):
-            element = TensorProto.DataType.Value(kind.removeprefix("tensor(").removesuffix(")").upper())
-            # onnxruntime spells an unknown rank like a scalar, so neither is declared.
-            self._types[name] = helper.make_tensor_type_proto(element, shape or None)
-        if self._values is not None and feed is not None:
+        self._types |= zip(span.outputs, size.output_types, strict=True)
+        if feed is not None:
             try:
                 self._work, trial = least_work(source, recipe, settings, feed, self._work)
             except EngineError as error:
-                self._notes[f"its work memory is a guess, since it did not run on made-up inputs ({error})"] = None
-                self._values = None
+                self._probe.stop(error)
             else:
-                made = self._values | dict(zip(span.outputs, trial.outputs, strict=True))
-                self._values = {name: value for name, value in made.items() if name in span.alive_after}
-                self._seconds += trial.seconds
+                self._probe.advance(zip(span.outputs, trial.outputs, strict=True), span.alive_after, trial.seconds)
                 scratch = trial.scratch_bytes
                 if trial.wrote_to_weights:
                     recipe = replace(recipe, drops_pages=False, note="onnxruntime writes to its weights")
         if not recipe.drops_pages:
-            self._notes[f"not all mapped, so unloading closes it: {recipe.note}"] = None
+            self._notes.append(f"not all mapped, so unloading closes it: {recipe.note}")
         return Segment(
             key,
             span.inputs,
@@ -110,7 +92,7 @@ class _Preparation:
             fixed_bytes=size.fixed_bytes,
             open_bytes=size.open_bytes,
             scratch_bytes=scratch,
-            carry_bytes=sum(value.nbytes for value in (self._values or {}).values()),
+            carry_bytes=self._probe.carry_bytes,
             mapped=recipe.drops_pages,
             cached=isinstance(source, Path),
             recipe=asdict(recipe),

@@ -178,7 +178,7 @@ def provider_for(device: str) -> Provider:
         return family(device, name, int(index))
     if re.fullmatch(r"\w+ExecutionProvider", device) and device != CPU:
         return Provider(device, device)
-    hint = did_you_mean(device.lower(), ("auto", "cpu", "cuda:0", "webgpu", "ascend:0"))
+    hint = did_you_mean(re.sub(r"^gpu:?", "cuda:", device.lower()), ("auto", "cpu", "cuda:0", "webgpu", "ascend:0"))
     raise EngineError(f"onnxruntime has no device {device!r}{hint} (or a provider's name: CoreMLExecutionProvider)")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tightrope.runtime.backends.worker.driver import Description, Footprint, Spec
 from tightrope.runtime.backends.worker.link import WorkerLink
-from tightrope.runtime.models.probing import example_inputs
+from tightrope.runtime.models.probing import example_inputs, guess_note
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import ModelFacts, Probe, Segment
 from tightrope.schemas.types import TensorType
@@ -98,7 +98,7 @@ def facts_of(
     own_code = min(_OWN_CODE_BYTES, max(0, trial.idle - trial.started))
     note = footprint.note if footprint else ""
     if footprint is None and trial.failure:
-        note = f"its work memory is a guess, since it did not run on made-up inputs ({trial.failure})"
+        note = guess_note(trial.failure)
         running = max(running, _UNMEASURED_WORK)
     segment = Segment(
         key,

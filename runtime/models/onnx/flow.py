@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,21 @@ def reads_of(node: NodeProto) -> Iterator[str]:
         own.update(name for inner in graph.node for name in inner.output)
         used = (*(name for inner in graph.node for name in reads_of(inner)), *(each.name for each in graph.output))
         yield from (name for name in used if name not in own)
+
+
+def rename(graph: GraphProto, renamed: Callable[[str], str]) -> None:
+    """Its tensors. Nodes lose their own names."""
+    for node in graph.node:
+        node.input[:] = map(renamed, list(node.input))
+        node.output[:] = map(renamed, list(node.output))
+        for label in ("name", "doc_string", "metadata_props"):
+            node.ClearField(label)
+        for inner in subgraphs(node):
+            rename(inner, renamed)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = renamed(value.name)
+    for weight in graph.initializer:
+        weight.name = renamed(weight.name)
 
 
 @dataclass(frozen=True, slots=True)

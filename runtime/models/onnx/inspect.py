@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
-from onnx import ModelProto, TensorProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from tightrope.runtime.backends.base import Inspection
 from tightrope.runtime.models.onnx.skeleton import Skeleton, bytes_of, tensors_in
@@ -44,3 +46,9 @@ def inspect_onnx(file: ModelFile) -> Inspection:
         metadata={entry.key: entry.value for entry in skeleton.model.metadata_props},
     )
     return Inspection(signature, skeleton.weight_files())
+
+
+def type_of_output(output: Any) -> TypeProto:
+    """As an onnxruntime session describes it. That spells an unknown rank like a scalar, so neither is declared."""
+    element = TensorProto.DataType.Value(output.type.removeprefix("tensor(").removesuffix(")").upper())
+    return helper.make_tensor_type_proto(element, output.shape or None)

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 
 from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.models.onnx.cuts import choose_cuts
-from tightrope.runtime.models.onnx.flow import RANDOM_OPS, Flow, reads_of
+from tightrope.runtime.models.onnx.flow import RANDOM_OPS, Flow, reads_of, rename
 from tightrope.runtime.models.onnx.skeleton import (
     Skeleton,
     append_weight,
@@ -128,7 +128,8 @@ class Cutter:
             if element := self._declared_outputs.get(name):
                 output.type.tensor_type.elem_type = element
         if not sparse and not any(True for node in graph.node for _ in subgraphs(node)):
-            _rename(graph)
+            names = {"": ""}
+            rename(graph, lambda name: names.setdefault(name, f"t{len(names)}"))
         return self._identified(model)
 
     def _identified(self, model: ModelProto) -> Piece:
@@ -172,20 +173,3 @@ def _in_order(working: Sequence[NodeProto], repeated: Sequence[NodeProto], outpu
         add(node)
     add_makers(outputs)
     return ordered
-
-
-def _rename(graph: GraphProto) -> None:
-    names = {"": ""}
-
-    def renamed(name: str) -> str:
-        return names.setdefault(name, f"t{len(names)}")
-
-    for node in graph.node:
-        node.input[:] = map(renamed, list(node.input))
-        node.output[:] = map(renamed, list(node.output))
-        for label in ("name", "doc_string", "metadata_props"):
-            node.ClearField(label)
-    for value in (*graph.input, *graph.output):
-        value.name = renamed(value.name)
-    for weight in graph.initializer:
-        weight.name = renamed(weight.name)

@@ -16,6 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
 from tightrope.schemas.units import KiB, MiB
+from tightrope.schemas.wire import WireError, delimited, fields_in
 
 SMALL_BYTES = KiB  # Shapes and other constants that inference must see stay in the graph.
 _IN_PLACE = "\0"  # The location of a weight inside the model file itself.
@@ -35,48 +36,24 @@ _WAYS = {
     "tensor": {},
 }
 _LITTLE_ENDIAN_FIELDS = (4, 9, 10)  # float_data, raw_data and double_data all have the layout of external data.
-_VARINT, _LENGTH = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def _read_varint(stream: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := stream.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise DecodeError("it ends in the middle of a number")
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
-
-
-def _strip(stream: BinaryIO, end: int, message: str, depth: int = 0) -> bytes:
+def _strip(stream: BinaryIO, where: range, message: str, depth: int = 0) -> bytes:
     """The message, with each large weight replaced by its offset. A protobuf parser would copy them all."""
+    if depth > _MOST_NESTING:
+        raise WireError("it is not a protobuf file")
     kept = bytearray()
-    while stream.tell() < end:
-        tag = _read_varint(stream)
-        number, wire = divmod(tag, 8)
-        if wire == _VARINT:
-            kept += _varint(tag) + _varint(_read_varint(stream))
-        elif wire in _FIXED_WIDTHS:
-            kept += _varint(tag) + stream.read(_FIXED_WIDTHS[wire])
-        elif wire != _LENGTH or depth > _MOST_NESTING:
-            raise DecodeError("it is not a protobuf file")
-        elif (length := _read_varint(stream)) > end - stream.tell():
-            raise DecodeError("it is cut off")
-        elif length > SMALL_BYTES and message == "tensor" and number in _LITTLE_ENDIAN_FIELDS:
+    for field in fields_in(stream, where):
+        is_large = len(field.body) > SMALL_BYTES
+        if is_large and message == "tensor" and field.number in _LITTLE_ENDIAN_FIELDS:
             reference = TensorProto()
-            refer(reference, _IN_PLACE, stream.tell(), length)
+            refer(reference, _IN_PLACE, field.body.start, len(field.body))
             kept += reference.SerializeToString()
-            stream.seek(length, io.SEEK_CUR)
+        elif is_large and (inner := _WAYS[message].get(field.number)):
+            kept += delimited(field.number, _strip(stream, field.body, inner, depth + 1))
         else:
-            inner = _WAYS[message].get(number) if length > SMALL_BYTES else None
-            body = _strip(stream, stream.tell() + length, inner, depth + 1) if inner else stream.read(length)
-            kept += _varint(tag) + _varint(len(body)) + body
+            stream.seek(field.start)
+            kept += stream.read(field.body.stop - field.start)
     return bytes(kept)
 
 
@@ -148,11 +125,10 @@ class Skeleton:
         try:
             with self._open(_IN_PLACE) as stream:
                 size = stream.seek(0, io.SEEK_END)
-                stream.seek(0)
-                self.model = ModelProto.FromString(_strip(stream, size, "model"))
+                self.model = ModelProto.FromString(_strip(stream, range(size), "model"))
             if not self.model.graph.output or not self.model.opset_import:
-                raise DecodeError("it holds no graph" if size else "it is empty")
-        except DecodeError as error:
+                raise WireError("it holds no graph" if size else "it is empty")
+        except (WireError, DecodeError) as error:
             with self._open(_IN_PLACE) as stream:
                 start = stream.read(64)
             usual = f"{error}; download or export it again"

@@ -1,12 +1,11 @@
-"""The conditions of `when` and `keep`. They are parsed into a small tree, and never run as Python."""
+"""The parts of a parsed condition. Each can check its types, and compute its value."""
 
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,40 +13,16 @@ from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import UNKNOWN, ListType, NumberType, RecordType, TensorType, TextType, Type
 from tightrope.schemas.values import type_of
 
-MOST_CHARACTERS = 4096
-MOST_NESTING = 32
-
-_TOKEN = re.compile(
-    r"""(?P<number>[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
-      | (?P<name>[^\W\d][\w-]*(?:\.[\w-]+)*)
-      | (?P<text>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')
-      | (?P<sign>[<>=!]=|\S)""",
-    re.VERBOSE | re.DOTALL,
-)
-_KEYWORDS = {"and", "or", "not", "in"}
-_CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
-_ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
+ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
 }
-_HINTS = {
-    "=": "compare with ==, !=, <, <=, > or >=",
-    "is": "compare with == or !=",
-    "&": "write `and`",
-    "|": "write `or`",
-    "!": "write `not`",
-    "[": "pick an element with a dot, as in best.0.score",
-    "(": "the only function is len()",
-    **dict.fromkeys("\"'", "the quote is never closed"),
-    **dict.fromkeys("\u2018\u2019\u201c\u201d", "write straight quotes"),
-    **dict.fromkeys("+-*/%", "conditions do no arithmetic; use a `python` node for that"),
-}
 
 
 @dataclass(frozen=True, slots=True)
-class _Term:
+class Term:
     source: str  # As written, for messages.
 
     def type(self, types: Sequence[Type]) -> Type:
@@ -64,7 +39,7 @@ class _Term:
 
 
 @dataclass(frozen=True, slots=True)
-class _Constant(_Term):
+class Constant(Term):
     constant: float | str | None
 
     def type(self, types: Sequence[Type]) -> Type:
@@ -75,7 +50,7 @@ class _Constant(_Term):
 
 
 @dataclass(frozen=True, slots=True)
-class _Reference(_Term):
+class Reference(Term):
     position: int
 
     def type(self, types: Sequence[Type]) -> Type:
@@ -86,8 +61,8 @@ class _Reference(_Term):
 
 
 @dataclass(frozen=True, slots=True)
-class _List(_Term):
-    elements: tuple[_Term, ...]
+class Listed(Term):
+    elements: tuple[Term, ...]
 
     def type(self, types: Sequence[Type]) -> Type:
         kinds = {_scalar_type(each.type(types), each.source) for each in self.elements}
@@ -98,8 +73,8 @@ class _List(_Term):
 
 
 @dataclass(frozen=True, slots=True)
-class _Length(_Term):
-    of: _Term
+class Length(Term):
+    of: Term
 
     def type(self, types: Sequence[Type]) -> Type:
         given = self.of.type(types)
@@ -119,9 +94,9 @@ class _Length(_Term):
 
 
 @dataclass(frozen=True, slots=True)
-class _Logic(_Term):
+class Logic(Term):
     combine: Callable[[Iterator[bool]], bool]
-    terms: tuple[_Term, ...]
+    terms: tuple[Term, ...]
 
     def type(self, types: Sequence[Type]) -> Type:
         for term in self.terms:
@@ -133,10 +108,10 @@ class _Logic(_Term):
 
 
 @dataclass(frozen=True, slots=True)
-class _Comparison(_Term):
-    left: _Term
+class Comparison(Term):
+    left: Term
     sign: str
-    right: _Term
+    right: Term
 
     def type(self, types: Sequence[Type]) -> Type:
         if self.sign in ("==", "!=") and self._has_null:
@@ -148,9 +123,9 @@ class _Comparison(_Term):
             works = _alike(left, self._member_type(right))
         else:
             right = _scalar_type(right, self.right.source)
-            kinds = (NumberType, TextType) if self.sign in _ORDERINGS else (NumberType, TextType, ListType, RecordType)
+            kinds = (NumberType, TextType) if self.sign in ORDERINGS else (NumberType, TextType, ListType, RecordType)
             works = _alike(left, right) and all(each == UNKNOWN or isinstance(each, kinds) for each in (left, right))
-        if self.sign in _ORDERINGS and self._has_null:
+        if self.sign in ORDERINGS and self._has_null:
             raise ValueError(f"`{self.source}` is never true; compare with null by == or !=")
         if not works:
             raise ValueError(self._clash(left, right))
@@ -160,18 +135,18 @@ class _Comparison(_Term):
         left, right = self.left.value(values), self.right.value(values)
         if self.sign.endswith("in"):
             return self._contains(right, _scalar(left, self.left.source)) == (self.sign == "in")
-        if self.sign not in _ORDERINGS:
+        if self.sign not in ORDERINGS:
             return self._equal(left, right) == (self.sign == "==")
         left, right = _scalar(left, self.left.source), _scalar(right, self.right.source)
         if left is None or right is None:
             return False
         if not any(isinstance(left, kind) and isinstance(right, kind) for kind in (int | float, str)):
             raise InputError(self._clash(type_of(left), type_of(right)))
-        return _ORDERINGS[self.sign](left, right)
+        return ORDERINGS[self.sign](left, right)
 
     @property
     def _has_null(self) -> bool:
-        return any(isinstance(side, _Constant) and side.constant is None for side in (self.left, self.right))
+        return any(isinstance(side, Constant) and side.constant is None for side in (self.left, self.right))
 
     def _member_type(self, container: Type) -> Type:
         if isinstance(container, ListType):
@@ -241,7 +216,7 @@ class Condition:
     """`check` and `holds` take a type or a value for each of `references`, in that order."""
 
     references: tuple[str, ...]
-    _root: _Term
+    _root: Term
 
     def check(self, types: Sequence[Type]) -> None:
         """Raise ValueError for a comparison that can never work."""
@@ -253,121 +228,3 @@ class Condition:
 
     def __str__(self) -> str:
         return self._root.source
-
-
-class _Token(NamedTuple):
-    kind: str
-    text: str
-    start: int
-
-
-class _Parser:
-    """Recursive descent, loosest first: or, and, not, comparisons, operands."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.tokens = [_Token(str(found.lastgroup), found[0], found.start()) for found in _TOKEN.finditer(text)]
-        self.tokens.append(_Token("end", "", len(text)))
-        self.position = 0
-        self.references: dict[str, int] = {}
-
-    @property
-    def next(self) -> _Token:
-        return self.tokens[self.position]
-
-    def take(self, *words: str) -> bool:
-        ahead = self.tokens[self.position : self.position + len(words)]
-        found = tuple(token.text for token in ahead) == words
-        self.position += len(words) * found
-        return found
-
-    def since(self, start: int) -> str:
-        return self.text[start : self.next.start].strip()
-
-    def unexpected(self, wanted: str) -> ValueError:
-        kind, text, start = self.next
-        if kind == "end":
-            return ValueError(f"the condition stops short at column {start + 1}; expected {wanted}")
-        hint = _HINTS.get(text[0] if kind == "number" else text, f"expected {wanted}")
-        return ValueError(f"unexpected {text!r} at column {start + 1} of the condition; {hint}")
-
-    def either(self, depth: int) -> _Term:
-        return self.joined("or", any, lambda: self.joined("and", all, lambda: self.negation(depth)))
-
-    def joined(self, word: str, combine: Callable[[Iterator[bool]], bool], part: Callable[[], _Term]) -> _Term:
-        start, terms = self.next.start, [part()]
-        while self.take(word):
-            terms.append(part())
-        return terms[0] if len(terms) == 1 else _Logic(self.since(start), combine, tuple(terms))
-
-    def negation(self, depth: int) -> _Term:
-        start = self.next.start
-        if depth > MOST_NESTING:
-            raise ValueError(f"the condition nests more than {MOST_NESTING} deep at column {start + 1}; flatten it")
-        if not self.take("not"):
-            return self.comparisons(depth)
-        term = self.negation(depth + 1)
-        return _Logic(self.since(start), lambda truths: not any(truths), (term,))
-
-    def comparisons(self, depth: int) -> _Term:
-        start, left = self.next.start, self.operand(depth)
-        links: list[_Term] = []
-        while sign := next((s for s in (*_ORDERINGS, "==", "!=", "in", "not in") if self.take(*s.split())), None):
-            right = self.operand(depth)
-            if links and not isinstance(left, _Constant | _Reference | _Length):
-                # The middle of a chain is evaluated twice, which nesting would make exponential.
-                raise ValueError(f"the comparisons from column {start + 1} cannot be chained; join them with `and`")
-            links.append(_Comparison(f"{left.source} {sign} {right.source}", left, sign, right))
-            left = right
-        if len(links) > 1:
-            return _Logic(self.since(start), all, tuple(links))
-        return links[0] if links else left
-
-    def operand(self, depth: int) -> _Term:
-        start = self.next.start
-        if self.take("len", "("):
-            measured = self.atom()
-            self.close(")")
-            return _Length(self.since(start), measured)
-        if self.take("("):
-            inner = self.either(depth + 1)
-            if self.next.text == ",":
-                raise self.unexpected("`)`; a list is written [1, 2]")
-            self.close(")")
-            return inner
-        if not self.take("["):
-            return self.atom()
-        elements = []
-        while not self.take("]"):
-            elements.append(self.atom())
-            if not self.take(",") and self.next.text != "]":
-                raise self.unexpected("`,` or `]`")
-        return _List(self.since(start), tuple(elements))
-
-    def close(self, bracket: str) -> None:
-        if not self.take(bracket):
-            raise self.unexpected(f"`{bracket}`")
-
-    def atom(self) -> _Term:
-        kind, text, _ = self.next
-        if kind in ("sign", "end") or text in _KEYWORDS:
-            raise self.unexpected("a reference, a number or quoted text")
-        self.position += 1
-        if kind == "number":
-            return _Constant(text, int(text) if text.lstrip("+-").isdigit() else float(text))
-        if kind == "text":
-            return _Constant(text, re.sub(r"""\\(["'\\])""", r"\1", text[1:-1]))
-        if text in _CONSTANTS:
-            return _Constant(text, _CONSTANTS[text])
-        return _Reference(text, self.references.setdefault(text, len(self.references)))
-
-
-def parse_condition(text: str) -> Condition:
-    """Raises ValueError, with the column."""
-    if len(text) > MOST_CHARACTERS:
-        raise ValueError(f"the condition has {len(text)} characters, and the most is {MOST_CHARACTERS}")
-    parser = _Parser(text)
-    root = parser.either(depth=0)
-    if parser.next.kind != "end":
-        raise parser.unexpected("a comparison, `and` or `or`")
-    return Condition(tuple(parser.references), root)
