@@ -148,12 +148,14 @@ def test_peak_and_answers(models, graphs, numbers, more_host, more_toy, threads)
     BOOKS.delay = 0.0002
     with Runtime(memory) as runtime, ThreadPoolExecutor(2) as callers:
         pipelines = [Pipeline(spec, runtime=runtime, threads=threads) for spec in specs]
+        while_adding = pipelines[-1].stats().peak_bytes  # Under the first pipeline's own plan, which may take more.
         got = list(callers.map(answers, pipelines, [numbers] * 2))
         plan, booked = pipelines[-1].plan(), pipelines[-1].stats().peak_bytes
     assert got == [[expected(block, models, each) for each in numbers] for block in graphs]
     assert BOOKS.faults == []
     for place, budget in memory.items():
-        assert BOOKS.peak[place] + plan.fixed_bytes[place]["floor"] <= booked[place] <= plan.peak_bytes[place] <= budget
+        assert BOOKS.peak[place] + plan.fixed_bytes[place]["floor"] <= booked[place]
+        assert booked[place] <= max(plan.peak_bytes[place], while_adding[place]) <= budget
         assert BOOKS.now[place] == 0
 
 

@@ -37,6 +37,7 @@ IN_THE_FILE = {
     "input for in": ("in: photo", "input: photo", 8, "did you mean 'in'"),
     "wrong layout": ("colours.onnx", "nhwc.onnx", 11, "set `layout: nhwc`"),
     "wrong dtype": ("colours.onnx", "half.onnx", 11, "set `dtype: float16`"),
+    "a grey model": ("colours.onnx", "grey.onnx", 11, "set `channels: gray`"),
     "wrong size": ("size: 32", "size: 64", 11, "resize or crop the image to 32x32"),
     "size as WxH": ("size: 32", "size: 32x32", 9, "[height, width]"),
     "no decode": ("  rgb: {op: decode, in: photo}\n", "", 8, "put a `decode` node before it"),
@@ -69,6 +70,7 @@ ON_THE_COMMAND_LINE = {
     "budget too small": (["run", "p.yaml", "green.png", "--memory", "20MiB"], 2, "the smallest budget that works is"),
     "misspelt override": (["check", "p.yaml", "--set", "nodes.bset.k=2"], 2, "did you mean 'best'"),
     "unknown device": (["run", "p.yaml", "green.png", "--device", "cpu0"], 2, "did you mean 'cpu'"),
+    "gpu for cuda": (["run", "p.yaml", "green.png", "--device", "gpu0"], 2, "did you mean 'cuda:0'"),
     "missing photo": (["run", "p.yaml", "gren.png"], 1, "gren.png"),
 }
 
@@ -79,6 +81,8 @@ def folder(tmp_path_factory):
     graphs.saved(colour_model(), folder / "colours.onnx")
     graphs.saved(colour_model(shape=(1, 32, 32, 3)), folder / "nhwc.onnx")
     graphs.saved(colour_model(dtype=TensorProto.FLOAT16), folder / "half.onnx")
+    flatten = graphs.model([graphs.node("Flatten", ["x"], ["y"])], {"x": [1, 1, 32, 32]}, {"y": [1, 1024]})
+    graphs.saved(flatten, folder / "grey.onnx")
     (folder / "weights.pt").write_bytes(b"PK\x03\x04" + bytes(200))
     (folder / "pointer.onnx").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     (folder / "labels.txt").write_text("red\ngreen\nblue\n")
