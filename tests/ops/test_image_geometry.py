@@ -298,7 +298,7 @@ steps = st.one_of(
     st.tuples(st.builds(Rotate, degrees=st.sampled_from([90, 180, 270, 17, -130]), fill=st.just(BLUE))),
     st.tuples(
         st.builds(Crop, turn_tall=st.booleans()),
-        st.sampled_from([[60, 30, 170, 220], [[50, 60], [200, 40], [210, 190], [70, 200]]]),
+        st.sampled_from([[60, 30, 170, 220], [[75, 75], [160, 65], [165, 180], [85, 190]]]),
     ),
     st.tuples(st.just(Align(template=[[30, 40], [80, 60]], fill=BLUE)), st.just([[90, 120], [170, 110]])),
 )
