@@ -73,6 +73,7 @@ def openvino(job, precision):
     streams = CORES if job["mode"] == "throughput" else 1
     settings = {"INFERENCE_PRECISION_HINT": precision, "NUM_STREAMS": streams, "CACHE_DIR": job["scratch"]}
     core = ov.Core()
+    ov.Type.f32.to_dtype()  # Two threads that make this first call together deadlock.
 
     def runner(path):
         model, own = core.read_model(path), threading.local()

@@ -140,3 +140,21 @@ for side in (64, 512, 64, 0, 64, 0, 64, 0):
     first, _, after_large, *cycles = map(int, run_script(script, path).split())
     assert after_large < first + 16
     assert max(cycles[::2]) < first - 24
+
+
+def test_first_runs_that_overlap_do_not_deadlock(tmp_path):
+    # OpenVINO's first look at numpy imports it while holding a C++ lock. A slow import makes the runs meet there.
+    script = """
+import builtins, faulthandler, sys, time, numpy as np
+from concurrent.futures import ThreadPoolExecutor
+from tightrope.runtime.backends.openvino.model import CompiledModel, Recipe
+from tightrope.runtime.models.probing import Unattended
+model = CompiledModel(open(sys.argv[1], "rb").read(), Recipe("f32", 2, [None]), 1, {}, 0)
+model.load()
+plain = builtins.__import__
+builtins.__import__ = lambda name, *rest, **named: time.sleep(0.1 * (name == "numpy")) or plain(name, *rest, **named)
+faulthandler.dump_traceback_later(30, exit=True)
+print(*ThreadPoolExecutor(2).map(lambda x: model.run([x], Unattended())[0].sum(), np.ones((2, 4), np.float32)))
+"""
+    (tmp_path / "m.onnx").write_bytes(graphs.scale(3.0, (4,)).SerializeToString())
+    assert run_script(script, tmp_path / "m.onnx").split() == ["12.0", "12.0"]

@@ -46,6 +46,7 @@ def ov() -> Any:
 def core() -> Any:
     """For reading models. It also keeps the CPU plugin loaded while other cores come and go."""
     made = ov().Core()
+    ov().Type.f32.to_dtype()  # The first call lets go of the GIL inside a C++ lock, so two lanes would deadlock on it.
     try:
         made.get_versions("CPU")
     except RuntimeError as error:
