@@ -49,7 +49,7 @@ def give_back(freed_bytes: int = THREAD_HEAP_BYTES) -> None:
         return
     # malloc_trim skips the free top of a thread's heap, and the mallopt that would cure that slows the whole
     # process. Allocating that space makes it ours, and so safe to discard.
-    blocks = []
+    blocks: list[int] = []
     while len(blocks) < min(THREAD_HEAP_BYTES, 2 * freed_bytes) // MiB and (block := libc().malloc(MiB)):
         blocks.append(block)
         # At once: where numpy has asked for huge pages, malloc's own header brings in 2 MiB.
