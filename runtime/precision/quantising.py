@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto, version_converter
 
 from tightrope.runtime.backends.identity import cpu_identity
-from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, session_options
+from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, saving_options, session_options
 from tightrope.runtime.memory.host import give_back, usable_cores
 from tightrope.runtime.models import cache
 from tightrope.runtime.models.onnx.inspect import type_of_output
@@ -77,9 +77,7 @@ class _Quantiser:
                 version_converter.convert_version(onnx.load(source, load_external_data=False), _PER_CHANNEL_OPSET),
                 source,
             )
-        saving = {"session.optimized_model_external_initializers_file_name": "segment.bin", **UNPACKED}
-        options = session_options("basic", 1, saving)
-        options.optimized_model_filepath = str(self._path)
+        options = saving_options("basic", UNPACKED, self._path, "segment.bin")
         session = ort().InferenceSession(
             str(source), options, providers=["CPUExecutionProvider"], disabled_optimizers=_KEPT_APART
         )

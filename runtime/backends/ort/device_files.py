@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, session_options
+from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, saving_options
 from tightrope.runtime.models.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.models.onnx.pieces import Piece
 from tightrope.runtime.models.onnx.skeleton import is_external, offset_of
@@ -42,12 +42,7 @@ def write(piece: Piece, folder: Path, settings: Settings, *, halve: bool, lift: 
 def _write_folded(piece: Piece, folder: Path, settings: Settings) -> None:
     scratch = folder / "source"
     scratch.mkdir()
-    saving = {
-        "session.optimized_model_external_initializers_file_name": WEIGHTS_FILE,
-        **UNPACKED,
-    }
-    options = session_options("basic", 1, {**settings.options, **saving})
-    options.optimized_model_filepath = str(folder / MODEL_FILE)
+    options = saving_options("basic", {**settings.options, **UNPACKED}, folder / MODEL_FILE, WEIGHTS_FILE)
     source = piece.write(scratch)
     try:
         cpu_session(str(source), options)

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tightrope.runtime.backends.ort.options import CUSTOM_OPS, PARALLEL_OPS, session_entries
@@ -61,6 +62,14 @@ def session_options(optimize: str, threads: int, entries: Mapping[str, Any]) -> 
             options.register_custom_ops_library(library)
         except Exception as error:
             raise EngineError(f"onnxruntime cannot load the operators in {library}: {error}") from None
+    return options
+
+
+def saving_options(optimize: str, entries: Mapping[str, Any], model_file: Path, weights_name: str) -> Any:
+    """For a session that writes its optimised graph to `model_file`, and the weights beside that."""
+    beside = {"session.optimized_model_external_initializers_file_name": weights_name}
+    options = session_options(optimize, 1, {**entries, **beside})
+    options.optimized_model_filepath = str(model_file)
     return options
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.backends.ort.arena import ARENA
-from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, run_options, session_options
+from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, run_options, saving_options
 from tightrope.runtime.backends.ort.model import CpuModel, Recipe
 from tightrope.runtime.backends.ort.seams import taking_blocked
 from tightrope.runtime.backends.ort.tuning import Tuning, agree, edit
@@ -32,13 +32,8 @@ def _save_optimised(
     source: Path, folder: Path, settings: Settings, feed: Sequence[Array] | None, *, packed: bool
 ) -> list[Array] | None:
     """Gives the outputs of the session that did the optimising, if the probe can run."""
-    saving = {
-        "session.optimized_model_external_initializers_file_name": WEIGHTS_FILE,
-        "session.save_external_prepacked_constant_initializers": packed,
-    }
-    options = session_options(settings.optimize, 1, {**settings.options, **saving})
-    options.optimized_model_filepath = str(folder / MODEL_FILE)
-    session = cpu_session(str(source), options)
+    entries = {**settings.options, "session.save_external_prepacked_constant_initializers": packed}
+    session = cpu_session(str(source), saving_options(settings.optimize, entries, folder / MODEL_FILE, WEIGHTS_FILE))
     if feed is None:
         return None
     try:
