@@ -84,6 +84,7 @@ def test_a_crash_fails_its_item_and_the_worker_restarts(moody):
             pipeline.run(7 * ONES)
         results = list(pipeline.map([ONES, 7 * ONES, 2 * ONES, 3 * ONES], errors="return"))
         assert [results[index]["y"][0, 0] for index in (0, 2, 3)] == [1, 2, 3]
+        pipeline.run(ONES)  # Items overlap, so the crash may have come last.
         (worker,) = set(psutil.Process().children()) - before
         worker.kill()
         eventually(lambda: has_ended(worker))
