@@ -314,9 +314,10 @@ def test_after_any_chain_the_frame_says_where_each_pixel_came_from(chain):
         image.pixels[[0, -1], :, 2] = image.pixels[:, [0, -1], 2] = 255  # A quad that leaves the picture repeats these.
         image = op.run(image, *others)
     image = CenterCrop(size=min(image.pixels.shape[:2])).run(image)
-    rows, columns = np.nonzero(image.pixels[..., 2] == 0)
+    near_blue = cv2.dilate(image.pixels[..., 2], np.ones((3, 3)))  # Sharp filters overshoot there.
+    rows, columns = np.nonzero(near_blue == 0)
     error = image.frame.locate(np.column_stack([columns, rows]) + 0.5) - 0.5 - image.pixels[rows, columns, :2]
     assert image.pixels.shape[:2] == (image.frame.height, image.frame.width)
     assume(len(set(rows)) > 7 and len(set(columns)) > 7)  # The last crop can leave too little to average.
-    assert np.percentile(abs(error), 90) < 2.5  # Next to the fill, sharp filters overshoot.
+    assert np.percentile(abs(error), 90) < 2.5
     assert abs(error.mean(axis=0)).max() < 0.3 * (1 + len(chain))  # Every step rounds the levels.
