@@ -166,9 +166,13 @@ def main():
     parser.add_argument("--picture", type=Path, help="draw speed against memory")
     arguments = parser.parse_args()
 
+    from tightrope.runtime.backends.openvino.engine import has_bf16
     from tightrope.runtime.models.remote import fetch_model
 
     chosen = {name: each for name, each in contenders(arguments.data).items() if name in (arguments.only or [name])}
+    if "OpenVINO bf16" in chosen and not has_bf16():  # Emulated, it takes hours and flatters every rival.
+        del chosen["OpenVINO bf16"]
+        print("OpenVINO bf16 is left out, since this CPU has no bf16 instructions.")
     synsets = (arguments.data / "imagenet" / "synsets.txt").read_text().split()
     every = sorted((arguments.data / "imagenet").glob("*.JPEG"))
     results, limit = {}, matrix_limit()
