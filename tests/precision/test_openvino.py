@@ -158,3 +158,24 @@ print(*ThreadPoolExecutor(2).map(lambda x: model.run([x], Unattended())[0].sum()
 """
     (tmp_path / "m.onnx").write_bytes(graphs.scale(3.0, (4,)).SerializeToString())
     assert run_script(script, tmp_path / "m.onnx").split() == ["12.0", "12.0"]
+
+
+def test_weights_are_held_once_and_what_is_dropped_comes_back(tmp_path):
+    """A table stays in the file, whose pages are dropped after compiling. On the heap that would wipe them."""
+    table = np.random.default_rng(0).random((12288, 1024), np.float32)
+    nodes = [node("ArgMax", ["x"], ["rows"], axis=1, keepdims=0), node("Gather", ["table", "rows"], ["y"])]
+    proto = graphs.model(nodes, {"x": [2, 12288]}, {"y": [2, 1024]}, {"table": table})
+    path = graphs.saved(proto, tmp_path / "m.onnx")
+    (tmp_path / "p.yaml").write_text(json.dumps(graphs.one_model(str(path), engine="openvino")))
+    script = """
+import sys, numpy as np, psutil, tightrope
+x = np.zeros((2, 12288), np.float32)
+x[0, 0] = x[1, -1] = 1
+with tightrope.Pipeline.load(sys.argv[1]) as pipeline:
+    before = psutil.Process().memory_info().rss
+    np.save(sys.argv[2], pipeline.run(x)["y"])
+    print(psutil.Process().memory_info().rss - before)
+"""
+    grown = int(run_script(script, tmp_path / "p.yaml", tmp_path / "y.npy"))
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), table[[0, -1]])
+    assert grown < table.nbytes * 0.75

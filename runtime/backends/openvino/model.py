@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from tightrope.runtime.backends.base import Caller, Model
 from tightrope.runtime.backends.openvino.engine import cause_of, core, ov
-from tightrope.runtime.memory.host import LINUX, give_back, libc
+from tightrope.runtime.memory.host import LINUX, give_back
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.units import MiB
 from tightrope.schemas.values import Array
@@ -92,7 +93,7 @@ class CompiledModel(Model):
         self._must_shrink = False
         self._compiled: Any = None
         self._core: Any = None
-        self._weights: Any = None  # The mapped file, which must outlive the compiled model.
+        self._weights: mmap.mmap | None = None  # It must outlive the compiled model.
         self.must_open = True
 
     def _read(self) -> Any:
@@ -100,13 +101,20 @@ class CompiledModel(Model):
             model = core().read_model(self._source)
             reshape(model, self._recipe.shapes)
             return model
-        weights = self._source / f"{MODEL_STEM}.bin"
-        self._weights = ov().tensor_from_file(weights) if weights.stat().st_size else ov().Tensor(ov().Type.u8, [0])
-        return core().read_model((self._source / f"{MODEL_STEM}.xml").read_bytes(), self._weights)
+        return core().read_model((self._source / f"{MODEL_STEM}.xml").read_bytes(), self._map_weights(self._source))
+
+    def _map_weights(self, folder: Path) -> Any:
+        """OpenVINO's own `tensor_from_file` reads the file into the heap, where pages cannot be dropped."""
+        path = folder / f"{MODEL_STEM}.bin"
+        if not path.stat().st_size:
+            return ov().Tensor(ov().Type.u8, [0])
+        with path.open("rb") as file:  # A shared tensor must be writable, though nothing writes to it.
+            self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return ov().Tensor(np.frombuffer(self._weights, np.uint8), shared_memory=True)
 
     def _drop_file_pages(self) -> None:
-        if LINUX and self._weights is not None and self._weights.byte_size:
-            libc().madvise(self._weights.data.ctypes.data, self._weights.byte_size, mmap.MADV_DONTNEED)
+        if LINUX and self._weights is not None:
+            self._weights.madvise(mmap.MADV_DONTNEED)
 
     def load(self) -> None:
         with self._changed:
