@@ -43,7 +43,7 @@ def watch(command, interval=0.004, **options):
                 peak = max(peak, high_water_mark(process.pid))
                 parent, *children = map(psutil.Process, family_of(process.pid))
                 # Until it execs, a child shares its parent's pages and would count them twice.
-                own = [each for each in children if each.cmdline() != parent.cmdline()]
+                own = [each for each in children if each.cmdline() != psutil.Process(each.ppid()).cmdline()]
                 together = max(together, sum(each.memory_info().rss for each in (parent, *own)))
             time.sleep(interval)
         seconds = time.perf_counter() - started
