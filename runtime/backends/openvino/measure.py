@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tightrope.runtime.backends.openvino.model import CompiledModel
-from tightrope.runtime.memory.host import give_back, resident_bytes
+from tightrope.runtime.memory.host import give_back, resident_bytes, status_bytes
 from tightrope.runtime.models.probing import Unattended, peak_growth
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.units import KiB
@@ -23,7 +23,7 @@ _ROUNDS = 2  # A stream takes its buffers on its first run, and which stream get
 class Footprint:
     loaded_bytes: int  # With every stream's buffers, which stay between runs.
     open_bytes: int
-    run_bytes: int  # What the first runs added to the weights.
+    run_bytes: int  # What the first runs added to the heap. Pages of the weights file do not grow with the input.
     seconds: float
     outputs: list[Array] | None
     failure: str  # Why there are no outputs.
@@ -36,7 +36,7 @@ def footprint(model: CompiledModel, feed: Sequence[Array] | None, streams: int) 
         with peak_growth() as growth:
             before = resident_bytes()
             model.load()
-            opened = resident_bytes()
+            opened = status_bytes("RssAnon")
             if feed is not None:
                 try:
                     with ThreadPoolExecutor(streams) as lanes:
@@ -46,7 +46,7 @@ def footprint(model: CompiledModel, feed: Sequence[Array] | None, streams: int) 
                     seconds = time.perf_counter() - started
                 except EngineError as error:
                     failure = str(error)
-        loaded = resident_bytes()
+        loaded, run_bytes = resident_bytes(), max(0, status_bytes("RssAnon") - opened)
     own = max(0, loaded - resident_bytes())
     opening = max(0, before + growth() - loaded)
-    return Footprint(own + own // 16 + _MODEL_BYTES, opening, max(0, loaded - opened), seconds, outputs, failure)
+    return Footprint(own + own // 16 + _MODEL_BYTES, opening, run_bytes, seconds, outputs, failure)
