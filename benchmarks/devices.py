@@ -15,8 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tightrope import Pipeline
 from tightrope.runtime.backends.ort.backend import OrtBackend
+from tightrope.runtime.backends.ort.device.providers import provider_for
 from tightrope.runtime.backends.ort.engine import cpu_session, ort
-from tightrope.runtime.backends.ort.providers import provider_for
 
 CHANNELS, CLASSES, MEAN, STD = 16, 100, 0.45, 0.225
 

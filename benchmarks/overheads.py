@@ -16,8 +16,8 @@ import onnx
 import onnxruntime
 
 from tightrope import Pipeline, Runtime
-from tightrope.runtime.backends.ort import mapping
-from tightrope.runtime.backends.ort.model import CpuModel
+from tightrope.runtime.backends.ort.cpu import mapping
+from tightrope.runtime.backends.ort.cpu.model import CpuModel
 
 NEGATE = onnx.parser.parse_model(
     '<ir_version: 9, opset_import: ["": 17]> g (float[1, 4] x) => (float[1, 4] y) {y = Neg(x)}'

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.runtime.execution.program import Program
-from tightrope.runtime.planning.scope import type_at
+from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import InputError, did_you_mean
 from tightrope.schemas.types import UNKNOWN, TensorType, Type, plain_shape
@@ -18,14 +18,14 @@ from tightrope.schemas.values import Array, type_of
 Buffers = Mapping[str, Array | DeviceTensor]
 
 
-def _output_type(program: Program, name: str, asker: str) -> Type:
+def _output_type(program: LoadedPipeline, name: str, asker: str) -> Type:
     graph = program.plan.graph
     if name not in graph.outputs:
         raise InputError(f"`{asker}` names {name!r}, which is not an output{did_you_mean(str(name), graph.outputs)}")
     return type_at(graph.types[graph.outputs[name].slot], graph.outputs[name].path)
 
 
-def empty(program: Program, name: str, shape: Sequence[int] | None) -> Array | DeviceTensor:
+def empty(program: LoadedPipeline, name: str, shape: Sequence[int] | None) -> Array | DeviceTensor:
     wanted = _output_type(program, name, "empty")
     if not isinstance(wanted, TensorType) or not wanted.dtype:
         raise InputError(f"the output {name!r} is {wanted}, not a tensor of a known type")
@@ -38,7 +38,7 @@ def empty(program: Program, name: str, shape: Sequence[int] | None) -> Array | D
     return np.empty(plain_shape(kind), kind.dtype)
 
 
-def borrowed(program: Program, given: Any) -> Any:
+def borrowed(program: LoadedPipeline, given: Any) -> Any:
     """Another library's tensor on one of the program's devices, as ours. Anything else is left as it is."""
     if not isinstance(given, np.ndarray | DeviceTensor) and hasattr(given, "__dlpack_device__"):
         for workspace in program.workspaces.values():
@@ -47,7 +47,7 @@ def borrowed(program: Program, given: Any) -> Any:
     return given
 
 
-def checked(program: Program, out: Any) -> Buffers:
+def checked(program: LoadedPipeline, out: Any) -> Buffers:
     outputs = program.plan.graph.outputs
     if not isinstance(out, Mapping) and len(outputs) > 1:
         raise InputError(f"there are several outputs, so `out` must be a mapping from {', '.join(outputs)}")
@@ -55,7 +55,7 @@ def checked(program: Program, out: Any) -> Buffers:
     return {name: _checked(program, name, borrowed(program, buffer)) for name, buffer in given.items()}
 
 
-def _checked(program: Program, name: str, buffer: Any) -> Array | DeviceTensor:
+def _checked(program: LoadedPipeline, name: str, buffer: Any) -> Array | DeviceTensor:
     wanted = _output_type(program, name, "out")
     if isinstance(buffer, DeviceTensor):
         made = program.plan.graph.device_outputs.get(name)
@@ -76,7 +76,7 @@ def _checked(program: Program, name: str, buffer: Any) -> Array | DeviceTensor:
     return buffer
 
 
-def staying(program: Program, on_device: bool | Collection[str], buffers: Buffers) -> frozenset[str]:
+def staying(program: LoadedPipeline, on_device: bool | Collection[str], buffers: Buffers) -> frozenset[str]:
     """The outputs that need no copy to the host."""
     made = program.plan.graph.device_outputs
     if isinstance(on_device, bool):

@@ -10,17 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
-from tightrope.assembly import Files, check, documents_in
 from tightrope.budget import Memory, Runtime, by_place
 from tightrope.loading import load
 from tightrope.precision import with_precisions
+from tightrope.runtime import cache
+from tightrope.runtime.build_graph import Files, check, documents_in
 from tightrope.runtime.execution.runtime import Core
 from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.execution.task import StreamState, Task
-from tightrope.runtime.memory.host import resident_bytes
-from tightrope.runtime.models import cache
-from tightrope.runtime.planning.graph import Graph
-from tightrope.runtime.planning.place import Wishes
+from tightrope.runtime.graph.steps import Graph
+from tightrope.runtime.planning.place import ModelDefaults
+from tightrope.runtime.system.memory import resident_bytes
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import PipelineError, did_you_mean
 from tightrope.schemas.spec import InputSpec, PipelineSpec, Precision
@@ -65,7 +65,7 @@ class Pipeline(Submitter):
         limits: dict[str, Any] = {} if max_pending is None else {"max_pending": max_pending}
         core = (runtime or Runtime(self._document.spec.memory | by_place(memory), **limits))._core
         try:
-            _fit({self: graph}, core, Wishes(device, precision, threads), calibrate, before)
+            _fit({self: graph}, core, ModelDefaults(device, precision, threads), calibrate, before)
         except BaseException:
             if runtime is None:
                 core.close()
@@ -127,20 +127,24 @@ class Pipeline(Submitter):
         self._close()
 
 
-def load_together(documents: Sequence[Document], runtime: Runtime, wishes: Wishes, calibrate: Folder) -> list[Pipeline]:
+def load_together(
+    documents: Sequence[Document], runtime: Runtime, defaults: ModelDefaults, calibrate: Folder
+) -> list[Pipeline]:
     """Fitted into the runtime's budget at once."""
     before, pipelines = runtime._core.outside_bytes(), [Pipeline.__new__(Pipeline) for _ in documents]
     graphs = {each: each._checked(document) for each, document in zip(pipelines, documents, strict=True)}
-    _fit(graphs, runtime._core, wishes, calibrate, before)
+    _fit(graphs, runtime._core, defaults, calibrate, before)
     for pipeline in pipelines:
         pipeline._begin(owns_runtime=False)
     return pipelines
 
 
-def _fit(graphs: Mapping[Pipeline, Graph], core: Core, wishes: Wishes, calibrate: Folder, outside_before: int) -> None:
+def _fit(
+    graphs: Mapping[Pipeline, Graph], core: Core, defaults: ModelDefaults, calibrate: Folder, outside_before: int
+) -> None:
     settled = []
     for pipeline, graph in graphs.items():
-        own = replace(wishes, devices=pipeline._document.spec.devices, folder=pipeline._document.folder)
+        own = replace(defaults, devices=pipeline._document.spec.devices, folder=pipeline._document.folder)
         settled.append((with_precisions(graph, own, calibrate, core, pipeline.inputs, pipeline._content), own))
     for pipeline, program in zip(graphs, core.add(settled, outside_before), strict=True):
         pipeline._core, pipeline._program = core, program

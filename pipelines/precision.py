@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE, backend_class
+from tightrope.runtime.backends.survey import devices_of
 from tightrope.runtime.execution.runtime import Core
-from tightrope.runtime.models import cache
-from tightrope.runtime.models.memo import Memo
+from tightrope.runtime.graph.steps import Graph, Infer, ModelUse, walk
+from tightrope.runtime.memo import Memo
 from tightrope.runtime.models.sources import content_digest
-from tightrope.runtime.models.survey import devices_of
-from tightrope.runtime.planning.graph import Graph, Infer, ModelUse, walk
-from tightrope.runtime.planning.place import Wishes
-from tightrope.runtime.precision.variants import OPENVINO, Variant, as_variant, tuned
+from tightrope.runtime.planning.place import ModelDefaults
+from tightrope.runtime.preparing.precision.variants import OPENVINO, Variant, as_variant, tuned
 from tightrope.schemas.spec import InputSpec
 from tightrope.schemas.units import MiB, format_size
 
@@ -36,7 +36,7 @@ class _Choices:
 
 def with_precisions(
     graph: Graph,
-    wishes: Wishes,
+    defaults: ModelDefaults,
     calibrate: str | os.PathLike[str] | None,
     core: Core,
     inputs: Mapping[str, InputSpec],
@@ -44,11 +44,11 @@ def with_precisions(
 ) -> Graph:
     """`content` gives what the pipeline and its files say, by which the choice is remembered."""
     used = dict.fromkeys(step.model for step in walk(graph.steps) if isinstance(step, Infer))
-    graph = _with(graph, {model: tuned(graph, wishes, model, graph.models[model]) for model in used})
-    wanted = {model: precision for model in used if (precision := _to_settle(graph.models[model], wishes))}
+    graph = _with(graph, {model: tuned(graph, defaults, model, graph.models[model]) for model in used})
+    wanted = {model: precision for model in used if (precision := _to_settle(graph.models[model], defaults))}
     calibration = None
     if calibrate is not None:
-        from tightrope.calibration import calibration_in
+        from tightrope.runtime.preparing.precision.calibration_folder import calibration_in
 
         calibration = calibration_in(calibrate, inputs)
         if not wanted:
@@ -61,14 +61,14 @@ def with_precisions(
     models = {model: content_digest(graph.models[model].source) for model in used}
     asked = (
         wanted,
-        wishes.threads,
-        wishes.devices,
+        defaults.threads,
+        defaults.devices,
         core.stated,
         calibration and calibration.digest(),
     )
     memo = Memo("precisions", cache.key_of(content(), models, machine, asked), ", ".join(wanted), _Choices)
     if not ((choices := memo.read()) and choices.are_in_the_cache()):
-        from tightrope.runtime.precision.choosing import choose
+        from tightrope.runtime.preparing.precision.choosing import choose
 
         if (short := _CHILD_BYTES - core.room_to_prepare()) > 0:
             _log.warning(
@@ -77,10 +77,10 @@ def with_precisions(
                 format_size(short),
             )
         items = calibration.items() if calibration else {}
-        choices = memo.keep(_Choices(choose(graph, wanted, wishes, core.backend, items, core.room_to_prepare)))
+        choices = memo.keep(_Choices(choose(graph, wanted, defaults, core.backend, items, core.room_to_prepare)))
     for model, variant in choices.variants.items():
         _log.info("%s: %s", model, variant.notes[0 if wanted[model] == "fastest" else -1])
-    return _with(graph, {model: as_variant(graph, wishes, model, each) for model, each in choices.variants.items()})
+    return _with(graph, {model: as_variant(graph, defaults, model, each) for model, each in choices.variants.items()})
 
 
 def _with(graph: Graph, models: Mapping[str, ModelUse]) -> Graph:
@@ -91,9 +91,9 @@ def _as_original(use: ModelUse) -> ModelUse:
     return replace(use, spec=use.spec.model_copy(update={"precision": "original", "device": "cpu"}))
 
 
-def _to_settle(use: ModelUse, wishes: Wishes) -> str | None:
+def _to_settle(use: ModelUse, defaults: ModelDefaults) -> str | None:
     """Other devices and engines, and the other precisions, are their backend's business."""
-    precision, device = use.spec.precision or wishes.precision, use.spec.device or wishes.device or "auto"
+    precision, device = use.spec.precision or defaults.precision, use.spec.device or defaults.device or "auto"
     if (
         precision not in ("int8", "bf16", "fastest")
         or use.source.engine not in _ENGINES

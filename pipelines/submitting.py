@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, overload
 
 from tightrope import buffers
 from tightrope.runtime.execution.feeding import Feed
-from tightrope.runtime.execution.program import Program
+from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.runtime import Core
 from tightrope.runtime.execution.scheduler import is_in_a_window
 from tightrope.runtime.execution.task import StreamState, Task
@@ -41,7 +41,7 @@ class Submitted(Future[Record]):
 
 class Submitter:
     _core: Core
-    _program: Program
+    _program: LoadedPipeline
     _state: StreamState | None
 
     def _task(self, item: Any, priority: int = 0) -> Task:

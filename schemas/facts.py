@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -101,6 +102,16 @@ class Timing:
 
 
 @dataclass(frozen=True, slots=True)
+class RunSizes:
+    """The bytes that one run of a model is expected to take, for inputs of particular shapes."""
+
+    work_bytes: int  # Its share of the work block.
+    scratch_bytes: tuple[int, ...]  # For each segment: what it takes outside the work block.
+    carry_bytes: tuple[int, ...]  # For each segment: the tensors that are alive after it.
+    output_bytes: Mapping[str, int]  # Empty if the model could not be probed.
+
+
+@dataclass(frozen=True, slots=True)
 class ModelFacts:
     segments: tuple[Segment, ...]
     work_bytes: int  # The shared work block that one run on the probe needs.
@@ -115,3 +126,17 @@ class ModelFacts:
     @property
     def weight_bytes(self) -> int:
         return sum(segment.weight_bytes for segment in self.segments)
+
+    def sizes_for(self, inputs: Mapping[str, TensorType]) -> RunSizes:
+        """Estimate a run on inputs of these concrete types. Runs are capped, so a low estimate costs only a retry."""
+        fed_bytes = sum(kind.nbytes for kind in inputs.values())
+
+        def scaled(nbytes: int) -> int:
+            return math.ceil(nbytes * fed_bytes / self.probe_bytes) if self.probe_bytes else nbytes
+
+        return RunSizes(
+            scaled(self.work_bytes),
+            tuple(scaled(segment.scratch_bytes) for segment in self.segments),
+            tuple(scaled(segment.carry_bytes) for segment in self.segments),
+            {name: scaled(kind.nbytes) for name, kind in self.outputs.items()},
+        )

@@ -2,10 +2,10 @@ import os
 
 from hypothesis import settings
 
-from support.data import ROOT
+from support.cache import shared_cache
 
-# Shared by every test and kept between runs, so that each real model is prepared once.
-os.environ.setdefault("TIGHTROPE_CACHE", str(ROOT / ".tools" / "test-cache"))
+if "TIGHTROPE_CACHE" not in os.environ:
+    os.environ["TIGHTROPE_CACHE"] = str(shared_cache())
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of child processes would each compile every library.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

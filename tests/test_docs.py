@@ -17,10 +17,10 @@ from pydantic import BaseModel
 import tightrope
 from support import ops_page
 from support.data import ROOT, needs_data
-from tightrope.assembly import check
 from tightrope.cli.app import _tightrope as commands
 from tightrope.loading import load
 from tightrope.loading.yaml_file import read_yaml
+from tightrope.runtime.build_graph import check
 from tightrope.schemas import spec
 from tightrope.schemas.validation import keys_of
 

@@ -79,7 +79,7 @@ def _per_item(output: TensorType) -> tuple[int | None, ...]:
 def _gives_probabilities(source: Source) -> bool:
     if source.engine != DEFAULT_ENGINE:
         return False
-    from tightrope.runtime.models.onnx.skeleton import Skeleton
+    from tightrope.runtime.onnx.skeleton import Skeleton
 
     graph = Skeleton(source.file).model.graph
     wanted = graph.output[0].name

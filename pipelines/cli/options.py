@@ -53,8 +53,8 @@ class Setup:
     def pipeline(self, document: Document, **budget: Any) -> Pipeline:
         from tightrope import Pipeline
 
-        wishes = {"device": self.device, "precision": self.precision, "calibrate": self.calibrate}
-        return Pipeline(document, threads=self.threads, **wishes, **budget)
+        defaults = {"device": self.device, "precision": self.precision, "calibrate": self.calibrate}
+        return Pipeline(document, threads=self.threads, **defaults, **budget)
 
 
 def split_pair(text: str, example: str) -> tuple[str, str]:

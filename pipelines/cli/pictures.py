@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tightrope.assembly import check
 from tightrope.cli.items import Item, Label, Reader
 from tightrope.cli.job import Outcome
 from tightrope.cli.terminal import printable
 from tightrope.loading import load
 from tightrope.reports.drawing import Draw, load_font, marks_in, system_font
-from tightrope.runtime.planning.place import Wishes
+from tightrope.runtime.build_graph import check
+from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.values import Array
 from tightrope.submitting import Submitter
@@ -46,7 +46,7 @@ class _Painter(Submitter):
             "draw": {"op": Draw(font=font), "in": {"image": "decode", "marks": "marks", "target": "target"}},
         }
         graph = check(load({"inputs": {"image": "image", "marks": "text", "target": "text"}, "nodes": nodes}))
-        (self._program,) = self._core.add([(graph, Wishes(threads=1))], before)
+        (self._program,) = self._core.add([(graph, ModelDefaults(threads=1))], before)
 
 
 class Pictures:

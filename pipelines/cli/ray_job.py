@@ -14,16 +14,16 @@ from typing import Any
 import click
 import numpy as np
 
-from tightrope.assembly import check
+from tightrope.cli.extra_outputs import showing
 from tightrope.cli.items import Inputs, Reader
 from tightrope.cli.job import Outcome, outcomes
 from tightrope.cli.options import Setup
 from tightrope.cli.results_file import ResultsFile
-from tightrope.cli.showing import showing
 from tightrope.distributed.actor import resources
 from tightrope.distributed.cluster import LOCAL, actors_that_fit, connected
-from tightrope.listing import Entry
+from tightrope.nodes.inputs.listing import Entry
 from tightrope.pipeline import Pipeline
+from tightrope.runtime.build_graph import check
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import EngineError, PipelineError, TightropeError
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from tightrope.loading import limits
 from tightrope.loading.files import find_pipeline
 from tightrope.loading.overrides import NoSuchKey, as_written, override
-from tightrope.loading.salvage import validate
+from tightrope.loading.partial_spec import validate
 from tightrope.loading.yaml_file import YamlFile, read_yaml
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, PipelineError, Problem

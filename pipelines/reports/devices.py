@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tightrope.runtime.backends.base import Device
 from tightrope.runtime.backends.registry import backend_class, installed_engines
-from tightrope.runtime.models.child import call_in_child
+from tightrope.runtime.system.child import call_in_child
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.units import format_size
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from tightrope.reports.devices import device_lines
-from tightrope.runtime.memory.host import LINUX, usable_bytes, usable_cores
-from tightrope.runtime.models import cache
+from tightrope.runtime import cache
+from tightrope.runtime.system.memory import LINUX, usable_bytes, usable_cores
 from tightrope.schemas.units import format_size
 
 # The wheels of each family unpack into one folder, so the last one installed overwrites parts of the others.

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tightrope.nodes.glue import AsImage, Choose, FrameOf, Holds, IsNull, Pack
+from tightrope.nodes.control_ops import AsImage, Choose, FrameOf, Holds, IsNull, Pack
 from tightrope.nodes.intake import Intake
-from tightrope.runtime.planning.graph import Call, Copy, Graph, Infer, Loop, Read, Step
-from tightrope.runtime.planning.scope import type_at
+from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Step
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.types import PhotoType
 

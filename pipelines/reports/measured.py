@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tightrope.runtime.memory.host import LINUX, status_bytes
-from tightrope.runtime.planning.graph import Copy, Infer, walk
+from tightrope.runtime.graph.steps import Copy, Infer, walk
+from tightrope.runtime.system.memory import LINUX, status_bytes
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import format_size
 

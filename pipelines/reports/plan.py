@@ -14,11 +14,11 @@ from tightrope.reports.flow import NodeReport, nodes_of
 from tightrope.reports.pictures.mermaid import flowchart
 from tightrope.reports.pictures.page import fragment, page
 from tightrope.runtime.execution.budgeting import firm_bytes, item_need
-from tightrope.runtime.execution.program import Program
+from tightrope.runtime.execution.loaded import LoadedPipeline
+from tightrope.runtime.graph.plan import Need, Plan, RuntimePlan
+from tightrope.runtime.graph.steps import Call, Copy, Infer
 from tightrope.runtime.planning.eviction import Cycle, victim
 from tightrope.runtime.planning.fit import WORK
-from tightrope.runtime.planning.graph import Call, Copy, Infer
-from tightrope.runtime.planning.plan import Layout, Need, Plan
 from tightrope.schemas.facts import HOST, Timing
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import format_size
@@ -131,7 +131,7 @@ def _row(steps: Sequence[StepReport]) -> tuple[str, str, str, str]:
     return "  " * first.depth + first.name, first.place, format_size(need), said
 
 
-def report(name: str, program: Program, smallest: Mapping[str, int]) -> PlanReport:
+def report(name: str, program: LoadedPipeline, smallest: Mapping[str, int]) -> PlanReport:
     plan, layout = program.plan, program.layout
     models = {
         model: ModelReport(
@@ -179,7 +179,7 @@ def _segment_name(plan: Plan, need: Need) -> str:
     return f"{need.model}" if len(segments) == 1 else f"{need.model}[{segments.index(need.segment) + 1}]"
 
 
-def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
+def _steps(plan: Plan, layout: RuntimePlan) -> Iterator[StepReport]:
     """The first window, played with the eviction rule that the pools use."""
     graph = plan.graph
     keys = [need.segment.key for need in plan.needs if need.segment]
@@ -216,7 +216,7 @@ def _steps(plan: Plan, layout: Layout) -> Iterator[StepReport]:
         yield StepReport(step.name, kind, place, need.depth, detail, own, resident, weights, *moves)
 
 
-def _dominant(plan: Plan, layout: Layout) -> str:
+def _dominant(plan: Plan, layout: RuntimePlan) -> str:
     fixed = layout.fixed[HOST]
     busiest = max(plan.needs, key=lambda need: need.values.get(HOST, 0))
     values = layout.lanes * busiest.values.get(HOST, 0)
@@ -236,7 +236,7 @@ def _dominant(plan: Plan, layout: Layout) -> str:
     return f"the largest part of the peak is {what} ({format_size(nbytes)}); {cure}"
 
 
-def _largest_image(plan: Plan, layout: Layout) -> int | None:
+def _largest_image(plan: Plan, layout: RuntimePlan) -> int | None:
     intakes = [step for step in plan.graph.steps if isinstance(step, Call) and isinstance(step.op, TakeImage)]
     if not intakes:
         return None

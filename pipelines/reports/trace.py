@@ -11,7 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from tightrope.runtime.memory.host import resident_bytes
+from tightrope.runtime.system.memory import resident_bytes
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import MiB
 

@@ -7,7 +7,7 @@ import gc
 from collections.abc import Iterable
 from typing import Self
 
-from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.units import KiB, format_size
 from tightrope.serving.limits import Limits
 from tightrope.serving.refusal import TOO_LARGE, Refusal, overloaded
@@ -58,7 +58,7 @@ class Allowance:
             self._freed.set()
         elif self._litter > self._limits.litter:  # Only by now has the last request let go of its objects.
             gc.collect()
-            give_back(0)
+            trim_heap(0)
             self._litter = 0
 
     def _full(self) -> Refusal:

@@ -23,7 +23,7 @@ from tightrope.serving.messages import InferenceRequest, Scheduling, validated
 from tightrope.serving.protos import SERVICE, message, parsed
 from tightrope.serving.refusal import TOO_LARGE, Refusal
 from tightrope.serving.served import VERSION, Served
-from tightrope.serving.service import Service, Visit
+from tightrope.serving.service import RequestContext, Service
 from tightrope.serving.tensors import Output
 
 _Context = Any  # grpc.aio.ServicerContext, whose stubs lack `read`'s end marker.
@@ -140,7 +140,9 @@ class _Methods:
         lease.resize(2 * len(data), was_used=False)
         return parsed(name, data, lease)
 
-    def _unpacked(self, given: Any, visit: Visit, lease: Lease) -> tuple[Served, InferenceRequest, dict[str, Any]]:
+    def _unpacked(
+        self, given: Any, visit: RequestContext, lease: Lease
+    ) -> tuple[Served, InferenceRequest, dict[str, Any]]:
         served = self._service.find(given.model_name, given.model_version)
         visit.name = served.name
         inputs = [

@@ -35,29 +35,29 @@ class Sequences:
         return len(self._open)
 
     @contextmanager
-    def using(self, served: Served, wishes: Scheduling) -> Iterator[Submitter]:
+    def using(self, served: Served, defaults: Scheduling) -> Iterator[Submitter]:
         """What one request runs on. No state is ever shared between requests that name no sequence."""
-        if not wishes.sequence_id and (wishes.sequence_start or wishes.sequence_end):
+        if not defaults.sequence_id and (defaults.sequence_start or defaults.sequence_end):
             raise Refusal("`sequence_start` and `sequence_end` need a `sequence_id` that is not 0 or empty")
         if not served.pipeline.stateful:
             yield served.pipeline
             return
-        if not wishes.sequence_id:
+        if not defaults.sequence_id:
             sequence = self._new(served)
             with sequence.resources:
                 yield sequence.stream
             return
-        key = served.name, str(wishes.sequence_id)
-        sequence = self._start(key, served) if wishes.sequence_start else self._find(key)
+        key = served.name, str(defaults.sequence_id)
+        sequence = self._start(key, served) if defaults.sequence_start else self._find(key)
         sequence.users += 1
         if sequence.expiry:
             sequence.expiry.cancel()
         goes_on = False
         try:
             yield sequence.stream
-            goes_on = not wishes.sequence_end
+            goes_on = not defaults.sequence_end
         except Refusal as refusal:
-            goes_on = not (refusal.may_have_run or wishes.sequence_end)
+            goes_on = not (refusal.may_have_run or defaults.sequence_end)
             raise
         finally:
             sequence.users -= 1

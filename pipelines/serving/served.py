@@ -8,9 +8,9 @@ from typing import Any
 
 from tightrope.nodes.intake import Intake
 from tightrope.pipeline import Pipeline
+from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.graph.steps import Call
 from tightrope.runtime.planning.fit import output_bytes
-from tightrope.runtime.planning.graph import Call
-from tightrope.runtime.planning.scope import type_at
 from tightrope.schemas.errors import did_you_mean
 from tightrope.serving.allowance import Lease
 from tightrope.serving.messages import InferenceRequest

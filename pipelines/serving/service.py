@@ -31,7 +31,7 @@ _log = logging.getLogger("tightrope")
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestContext:
     name: str = ""  # The pipeline, once it is known.
 
 
@@ -84,8 +84,8 @@ class Service:
         return Refusal(message, HTTPStatus.REQUEST_TIMEOUT)
 
     @contextmanager
-    def counted(self, protocol: str) -> Iterator[Visit]:
-        visit, started, status = Visit(), time.perf_counter(), 500
+    def counted(self, protocol: str) -> Iterator[RequestContext]:
+        visit, started, status = RequestContext(), time.perf_counter(), 500
         try:
             yield visit
             status = 200
@@ -100,18 +100,18 @@ class Service:
             self.metrics.count(visit.name, protocol, status, time.perf_counter() - started)
 
     async def infer(
-        self, served: Served, item: dict[str, Any], wishes: Scheduling, lease: Lease, encode: Callable[[Record], _T]
+        self, served: Served, item: dict[str, Any], defaults: Scheduling, lease: Lease, encode: Callable[[Record], _T]
     ) -> _T:
         """It empties `item`, which must be all that is left of the body. The lease then covers the result."""
         lease.resize(size_of(item) + self.answer_bytes(served))
-        with self._sequences.using(served, wishes) as runner:
+        with self._sequences.using(served, defaults) as runner:
             try:
-                future = runner.submit(item, priority=max(0, _LEVELS - (wishes.priority or _LEVELS)))
+                future = runner.submit(item, priority=max(0, _LEVELS - (defaults.priority or _LEVELS)))
             except TightropeError as error:
                 raise self._refusal_for(error) from None
             item.clear()
             try:
-                await _finished(future, wishes.timeout, lease)
+                await _finished(future, defaults.timeout, lease)
                 if (failure := future.exception()) is None:
                     lease.resize(size_of(future.result()))
                     return encode(future.result())

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.json_text import json_pieces
-from tightrope.listing import MOST_TEXT_BYTES
+from tightrope.nodes.inputs.listing import MOST_TEXT_BYTES
 from tightrope.schemas.dtypes import DTYPES
 from tightrope.schemas.types import ImageType, PhotoType, TensorType, Type
 from tightrope.schemas.units import format_size

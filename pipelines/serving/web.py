@@ -103,16 +103,16 @@ async def _answer_protocol(service: Service, served: Served, http: Request, body
 async def _answer_upload(service: Service, served: Served, http: Request, body: bytearray, lease: Lease) -> Reply:
     for name in http.query_params.keys() - Scheduling.model_fields.keys():
         raise Refusal(f"there is no parameter {name[:100]!r}{did_you_mean(name[:100], Scheduling.model_fields)}")
-    wishes = validated(Scheduling, dict(http.query_params))
-    if wishes.sequence_id == "0":
-        wishes.sequence_id = 0
+    defaults = validated(Scheduling, dict(http.query_params))
+    if defaults.sequence_id == "0":
+        defaults.sequence_id = 0
     http.state.label, item = read_upload(served, body, http.headers.get("content-type", ""), lease)
     body.clear()
 
     def encode(result: Record) -> Reply:
         return Reply(chain(json_pieces({"input": http.state.label, "outputs": result}), "\n"))
 
-    return await service.infer(served, item, wishes, lease, encode)
+    return await service.infer(served, item, defaults, lease, encode)
 
 
 def _length(request: Request, header: str) -> int | None:

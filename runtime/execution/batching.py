@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.runtime.execution.rows import Row
-from tightrope.runtime.planning.graph import ModelUse
+from tightrope.runtime.graph.steps import ModelUse
 from tightrope.runtime.planning.needs import batch_of
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.values import Array

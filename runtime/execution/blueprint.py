@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
-from tightrope.runtime.execution.cores import checked_cores
-from tightrope.runtime.execution.jobs import Cut, batching_of, job_for
 from tightrope.runtime.execution.machine import ThisMachine, text_model
-from tightrope.runtime.memory.host import usable_cores
-from tightrope.runtime.models.prepare import cached_facts, prepare, prepare_together
+from tightrope.runtime.graph.steps import Graph
 from tightrope.runtime.models.sources import content_digest
-from tightrope.runtime.models.timing import timing_of
 from tightrope.runtime.planning.copies import add_copies
+from tightrope.runtime.planning.estimate import price
 from tightrope.runtime.planning.fit import Request
-from tightrope.runtime.planning.graph import Graph
 from tightrope.runtime.planning.lower import lower
 from tightrope.runtime.planning.pacing import with_best_batches
-from tightrope.runtime.planning.place import Wishes, place
-from tightrope.runtime.planning.price import price
+from tightrope.runtime.planning.place import ModelDefaults, place
 from tightrope.runtime.planning.schedule import schedule
+from tightrope.runtime.preparing.facts import cached_facts, prepare, prepare_together
+from tightrope.runtime.preparing.jobs import Cut, batching_of, job_for
+from tightrope.runtime.preparing.timing import timing_of
+from tightrope.runtime.system.cores import checked_cores
+from tightrope.runtime.system.memory import usable_cores
 from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Probe
 from tightrope.schemas.units import MiB, format_size
 
@@ -44,12 +44,12 @@ class _Job(NamedTuple):
 
 
 class Blueprint:
-    def __init__(self, graph: Graph, wishes: Wishes, machine: ThisMachine) -> None:
+    def __init__(self, graph: Graph, defaults: ModelDefaults, machine: ThisMachine) -> None:
         backend_for = machine.backend_for
-        graph = lower(graph, place(graph, wishes, backend_for, machine), text_model)
+        graph = lower(graph, place(graph, defaults, backend_for, machine), text_model)
         self.graph = schedule(add_copies(graph))
-        self.cores = checked_cores(wishes.cpu.cores)
-        self.threads = wishes.stated_threads or usable_cores()
+        self.cores = checked_cores(defaults.cpu.cores)
+        self.threads = defaults.stated_threads or usable_cores()
         self.backends = {each.backend: backend_for(each.backend) for each in self.graph.placements.values()}
         self.digests = {model: content_digest(graph.models[model].source) for model in self.graph.placements}
         self._requests: dict[Cut, Request] = {}

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from tightrope.nodes.intake import Intake, TakeImage
 from tightrope.runtime.execution.blueprint import Blueprint, TooLargeToPrepare
-from tightrope.runtime.execution.jobs import Cut
+from tightrope.runtime.graph.plan import Budget, Plan, RuntimePlan
+from tightrope.runtime.graph.steps import Call
 from tightrope.runtime.models.digests import weight_digests
+from tightrope.runtime.planning.estimate import price
 from tightrope.runtime.planning.fit import WORK, Request, fit, leanest, most_lanes
-from tightrope.runtime.planning.graph import Call
-from tightrope.runtime.planning.plan import Budget, Layout, Plan
-from tightrope.runtime.planning.price import price
+from tightrope.runtime.preparing.jobs import Cut
 from tightrope.schemas.errors import BudgetError, TightropeError
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.types import Type
@@ -35,7 +35,7 @@ def choose_layout(
     capacities: Mapping[str, int],
     room: Callable[[], int],
     start: Callable[[], Mapping[str, Budget]],
-) -> Layout:
+) -> RuntimePlan:
     """Whole models if they can all stay loaded; or else the large ones cut, if that leaves room; or else all.
 
     `start` loads the engines and measures the floors. It is put off, so that preparing has that memory too.
@@ -62,13 +62,13 @@ def choose_layout(
     raise BudgetError(f"{message}; the smallest budget that works is {format_size(smallest)}", smallest, place)
 
 
-def _is_roomy(layout: Layout, *, may_swap: bool) -> bool:
+def _is_roomy(layout: RuntimePlan, *, may_swap: bool) -> bool:
     stays = layout.resident >= layout.budgets.keys()
     swaps_cheaply = may_swap and all(plan.pace.window >= _WIDE_WINDOW for plan in layout.plans)
     return (stays or swaps_cheaply) and layout.lanes == most_lanes(_requests_in(layout))
 
 
-def _requests_in(layout: Layout) -> list[Request]:
+def _requests_in(layout: RuntimePlan) -> list[Request]:
     return [Request(each.priced, each.threads) for each in layout.plans]
 
 
@@ -91,11 +91,13 @@ def item_need(plan: Plan, item: Mapping[str, Type], budgets: Mapping[str, Budget
     return alone.committed(place) - firm_bytes(alone, place)
 
 
-def firm_bytes(layout: Layout, place: str) -> int:
+def firm_bytes(layout: RuntimePlan, place: str) -> int:
     return sum(layout.fixed[place].values()) - layout.fixed[place].get(WORK, 0)
 
 
-def refuse_item(layout: Layout, plan: Plan, place: str, seen_need: int, inputs: Mapping[str, object]) -> BudgetError:
+def refuse_item(
+    layout: RuntimePlan, plan: Plan, place: str, seen_need: int, inputs: Mapping[str, object]
+) -> BudgetError:
     """`seen_need` is what the item had asked for when it was stopped. Later steps may need more."""
     need = seen_need
     with suppress(TightropeError):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.runtime.execution.program import Program
+from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.scheduler import Scheduler
 from tightrope.runtime.execution.task import Task
 from tightrope.runtime.memory.pool import Pool
@@ -23,7 +23,9 @@ _LEAST_AHEAD = 6  # For each lane, so that one slow item does not leave the othe
 class Feed:
     """A collection is read on the caller's thread. Anything else may block, so it gets a thread of its own."""
 
-    def __init__(self, program: Program, scheduler: Scheduler, pool: Pool, make_task: Callable[[Any], Task]) -> None:
+    def __init__(
+        self, program: LoadedPipeline, scheduler: Scheduler, pool: Pool, make_task: Callable[[Any], Task]
+    ) -> None:
         self._program = program
         self._scheduler = scheduler
         self._pool = pool

@@ -16,10 +16,10 @@ from tightrope.runtime.execution import batching
 from tightrope.runtime.execution.batching import Part
 from tightrope.runtime.execution.rows import Row
 from tightrope.runtime.execution.run import OutputsMustWait, Run
+from tightrope.runtime.graph.steps import Infer
 from tightrope.runtime.memory.pool import Weights
-from tightrope.runtime.planning.graph import Infer
+from tightrope.runtime.planning.estimate import scaled
 from tightrope.runtime.planning.needs import batch_of, last_reader_of_inputs
-from tightrope.runtime.planning.price import scaled
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.units import KiB

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tightrope.runtime.execution.task import Task
 
 if TYPE_CHECKING:
-    from tightrope.runtime.execution.program import Program
+    from tightrope.runtime.execution.loaded import LoadedPipeline
 
 SECONDS_PER_LEVEL = 30.0  # Waiting this long is worth one level of priority.
 
@@ -20,13 +20,13 @@ class Queue:
     """Use it under the ledger's lock."""
 
     def __init__(self) -> None:
-        self._heaps: dict[Program, list[tuple[tuple[float, int], Task]]] = {}
+        self._heaps: dict[LoadedPipeline, list[tuple[tuple[float, int], Task]]] = {}
         self._arrivals = itertools.count()
 
     def __bool__(self) -> bool:
         return bool(self._heaps)
 
-    def length(self, program: Program) -> int:
+    def length(self, program: LoadedPipeline) -> int:
         return len(self._heaps.get(program, ()))
 
     def put(self, task: Task) -> None:
@@ -78,7 +78,7 @@ class Queue:
         self.left(task)
         return True
 
-    def drain(self, program: Program) -> Iterator[Task]:
+    def drain(self, program: LoadedPipeline) -> Iterator[Task]:
         while heap := self._heaps.pop(program, None):
             for _, task in heap:
                 yield task

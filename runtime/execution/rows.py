@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.runtime.execution.task import Task
-from tightrope.runtime.planning.graph import Read
+from tightrope.runtime.graph.steps import Read
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.values import Image, Record, type_of
 

@@ -13,18 +13,18 @@ from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import backend_class
 from tightrope.runtime.execution.blueprint import Blueprint
 from tightrope.runtime.execution.budgeting import choose_layout, refuse_item, with_margin
-from tightrope.runtime.execution.jobs import Cut
+from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.machine import ThisMachine, check_places
-from tightrope.runtime.execution.program import Program
 from tightrope.runtime.execution.scheduler import Scheduler
-from tightrope.runtime.memory.host import give_back, resident_bytes, usable_bytes
-from tightrope.runtime.memory.pool import Ledger, Pool, Weights
+from tightrope.runtime.graph.plan import Budget, RuntimePlan
+from tightrope.runtime.graph.steps import BackendKey, Call, Graph, walk
+from tightrope.runtime.memory.pool import Pool, PoolLock, Weights
 from tightrope.runtime.memory.workspace import Workspace
 from tightrope.runtime.planning.fit import WORK, leanest
-from tightrope.runtime.planning.graph import BackendKey, Call, Graph, walk
-from tightrope.runtime.planning.place import Wishes
-from tightrope.runtime.planning.plan import Budget, Layout
+from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.runtime.planning.verify import verify
+from tightrope.runtime.preparing.jobs import Cut
+from tightrope.runtime.system.memory import resident_bytes, trim_heap, usable_bytes
 from tightrope.schemas.errors import BudgetError, EngineError, PipelineError
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.units import MiB
@@ -42,7 +42,7 @@ class Core:
         self.stated = stated
         self._whole_process = whole_process
         self._floor = _HEADROOM_BYTES + set_aside
-        self._ledger = Ledger()
+        self._ledger = PoolLock()
         self.pools = {HOST: Pool(HOST, self._ledger)}
         self.scheduler = Scheduler(self._ledger, self.pools, most_pending, most_pending_bytes)
         self.completions = ThreadPoolExecutor(thread_name_prefix="tightrope-callback")
@@ -50,12 +50,12 @@ class Core:
         self._device_budgets: dict[str, Budget] = {}
         self._workspaces: dict[BackendKey, Workspace] = {}
         self._weights: dict[tuple[object, ...], Weights] = {}
-        self._blueprints: dict[Program, Blueprint] = {}
+        self._blueprints: dict[LoadedPipeline, Blueprint] = {}
         self._changing = threading.RLock()
         self._process = os.getpid()
         self._counted = 0 if whole_process else None  # Real use, less the pool's own, up to which the floor is counted.
         self._is_closed = False
-        self.layout: Layout | None = None
+        self.layout: RuntimePlan | None = None
         # Without a budget, a tenth is left for the system and for the page cache.
         self._host_capacity = stated.get(HOST) or usable_bytes() * 9 // 10 - (0 if whole_process else resident_bytes())
         atexit.register(self.close)
@@ -78,7 +78,7 @@ class Core:
     def machine(self) -> ThisMachine:
         return ThisMachine(self.backend, self.stated)
 
-    def add(self, graphs: Sequence[tuple[Graph, Wishes]], outside_before: int) -> list[Program]:
+    def add(self, graphs: Sequence[tuple[Graph, ModelDefaults]], outside_before: int) -> list[LoadedPipeline]:
         """Fitted in one go, so that a refusal names a budget for all, and no model is prepared whole in vain.
 
         `outside_before` is `outside_bytes` from before the pipelines were read.
@@ -88,7 +88,9 @@ class Core:
             if self._is_closed:
                 raise PipelineError("the runtime is closed")
             self._counted = 0 if self._counted == 0 else outside_before
-            added = {Program(self._refuse): Blueprint(graph, wishes, self.machine) for graph, wishes in graphs}
+            added = {
+                LoadedPipeline(self._refuse): Blueprint(graph, defaults, self.machine) for graph, defaults in graphs
+            }
             engines = (use.source.engine for graph, _ in graphs for use in graph.models.values())
             check_places(self.stated, self._backends.values(), engines)
             blueprints = self._blueprints | added
@@ -119,8 +121,8 @@ class Core:
                     self._device_budgets[place] = self._budget_of(place, backend, before)
                     self.pools[place] = Pool(place, self._ledger)
                 self._workspaces[key] = Workspace(backend, self.pools[backend.place])
-                self.pools[backend.place].reliefs.append(self._workspaces[key].give_way)
-        give_back(0)
+                self.pools[backend.place].shrink_callbacks.append(self._workspaces[key].give_way)
+        trim_heap(0)
         now = self.outside_bytes()
         self._floor += max(0, now - (self._counted or 0))
         self._counted = now
@@ -134,7 +136,7 @@ class Core:
         capacity = min(self.stated[place], free) if place in self.stated else free * 9 // 10
         return Budget(capacity, place in self.stated, floor, device.shares_ram)
 
-    def _install(self, layout: Layout) -> None:
+    def _install(self, layout: RuntimePlan) -> None:
         self.layout = layout
         self.scheduler.lanes = layout.lanes
         for (program, blueprint), plan in zip(self._blueprints.items(), layout.plans, strict=True):
@@ -156,7 +158,7 @@ class Core:
         self.pools[HOST].is_all_ours = self._whole_process
         self.pools[HOST].baseline = 0 if self._whole_process else (self._counted or 0) - self._floor + _HEADROOM_BYTES
 
-    def _weights_for(self, program: Program, model: str, segment: Segment, threads: int) -> Weights:
+    def _weights_for(self, program: LoadedPipeline, model: str, segment: Segment, threads: int) -> Weights:
         placement = program.plan.graph.placements[model]
         threads = threads if placement.place == HOST else 1  # On a device, all lanes share one copy.
         key = (placement.backend, segment.key, threads, placement.settings.cores)
@@ -176,7 +178,7 @@ class Core:
                     pool.evict((weights,))
                 self._weights.pop(key).model.close()
 
-    def _refuse(self, program: Program, place: str, needed: int, inputs: Mapping[str, object]) -> BudgetError:
+    def _refuse(self, program: LoadedPipeline, place: str, needed: int, inputs: Mapping[str, object]) -> BudgetError:
         work = sum(each.size for each in self._workspaces.values() if each.backend.place == place)
         return refuse_item(program.layout, program.plan, place, needed + work + self.pools[place].lent, inputs)
 
@@ -188,10 +190,10 @@ class Core:
             lean = leanest(cut, self.layout.budgets)
             return {place: with_margin(lean.committed(place), place) for place in lean.budgets}
 
-    def digests(self, program: Program) -> Mapping[str, str]:
+    def digests(self, program: LoadedPipeline) -> Mapping[str, str]:
         return self._blueprints[program].digests
 
-    def remove(self, program: Program) -> None:
+    def remove(self, program: LoadedPipeline) -> None:
         if os.getpid() != self._process:
             return
         self.scheduler.retire(program)
@@ -204,7 +206,7 @@ class Core:
             pool.evict()
         for workspace in list(self._workspaces.values()):
             workspace.backend.release_work()
-        give_back(0)
+        trim_heap(0)
 
     def close(self) -> None:
         if os.getpid() != self._process:

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from tightrope.runtime.execution.cores import keep_to
-from tightrope.runtime.execution.program import Program
+from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.queue import Queue
 from tightrope.runtime.execution.task import Task
 from tightrope.runtime.execution.window import Window
 from tightrope.runtime.memory.claim import admit
-from tightrope.runtime.memory.pool import Ledger, Pool
+from tightrope.runtime.memory.pool import Pool, PoolLock
+from tightrope.runtime.system.cores import keep_to
 from tightrope.schemas.errors import Busy, PipelineError
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import format_size
@@ -25,7 +25,7 @@ def is_in_a_window(scheduler: Scheduler) -> bool:
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger, pools: Mapping[str, Pool], most_pending: int, most_pending_bytes: int) -> None:
+    def __init__(self, ledger: PoolLock, pools: Mapping[str, Pool], most_pending: int, most_pending_bytes: int) -> None:
         self._ledger = ledger
         self._changed = ledger.changed
         self._pools = pools
@@ -80,7 +80,7 @@ class Scheduler:
         if was_waiting:
             task.finish()
 
-    def retire(self, program: Program) -> None:
+    def retire(self, program: LoadedPipeline) -> None:
         """Cancel all its work, and wait until the engines have let go."""
         with self._changed:
             program.is_closed = True
@@ -139,7 +139,7 @@ class Scheduler:
 
     def _admit(self, first: Task | None, tasks: list[Task] | None = None) -> Window | None:
         running = self._running
-        if first is None or self._pauses or self._ledger.is_squeezed or len(running) >= self.lanes:
+        if first is None or self._pauses or self._ledger.a_claim_is_waiting or len(running) >= self.lanes:
             return None
         program = first.program
         claims = program.plan.claims
@@ -189,7 +189,7 @@ class Scheduler:
                         self._queue.left(task)
                         self._count_off(task)
                         finished.append(task)
-                if self._queue or self._pauses or self._ledger.is_squeezed or window.program.is_closed:
+                if self._queue or self._pauses or self._ledger.a_claim_is_waiting or window.program.is_closed:
                     self._changed.notify_all()
             for task in finished:
                 task.finish()

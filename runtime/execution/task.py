@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tightrope.runtime.execution.program import Program
+    from tightrope.runtime.execution.loaded import LoadedPipeline
 
 _NO_NAMES: frozenset[str] = frozenset()
 
@@ -47,7 +47,7 @@ class Task:
 
     def __init__(
         self,
-        program: Program,
+        program: LoadedPipeline,
         inputs: Mapping[str, Any],
         *,
         stream: StreamState | None = None,

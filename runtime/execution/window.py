@@ -13,12 +13,12 @@ import numpy as np
 
 from tightrope.nodes.intake import as_tensor
 from tightrope.runtime.execution.inference import Inference
-from tightrope.runtime.execution.program import Crew, Program, Tally
+from tightrope.runtime.execution.loaded import LoadedPipeline, SessionSet, Tally
 from tightrope.runtime.execution.rows import Row, exported
 from tightrope.runtime.execution.task import Task
+from tightrope.runtime.graph.steps import Call, Copy, Infer, Loop, Step
 from tightrope.runtime.memory.claim import Claim, Shortage
 from tightrope.runtime.memory.workspace import Workspace
-from tightrope.runtime.planning.graph import Call, Copy, Infer, Loop, Step
 from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import EngineError, InputError, TightropeError
 from tightrope.schemas.facts import HOST
@@ -29,7 +29,9 @@ _log = logging.getLogger("tightrope")
 
 
 class Window:
-    def __init__(self, program: Program, tasks: Sequence[Task], claims: Mapping[str, Claim], crew: Crew) -> None:
+    def __init__(
+        self, program: LoadedPipeline, tasks: Sequence[Task], claims: Mapping[str, Claim], crew: SessionSet
+    ) -> None:
         self.program = program
         self.tasks = tasks
         self.claims = claims

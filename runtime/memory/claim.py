@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, give_back
 from tightrope.runtime.memory.pages import Pages
 from tightrope.runtime.memory.pool import NEAR_BYTES, Pool, Weights, bytes_of
 from tightrope.runtime.planning.eviction import Cycle
+from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, trim_heap
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import KiB
 
@@ -117,7 +117,7 @@ class Claim:
         freed = self._held - self.used
         is_worth_it = freed > THREAD_HEAP_BYTES or (freed > _CRUMB_BYTES and not self.pool.can_spare_freed_heap())
         if (surely or is_worth_it) and self.pool.place == HOST:
-            give_back(freed + surely * NEAR_BYTES)
+            trim_heap(freed + surely * NEAR_BYTES)
         with self.pool.ledger.changed:
             self.pool.used -= freed
             self._held = self.used
@@ -176,9 +176,9 @@ class Claim:
         with ledger.changed:
             if self._took(limit):
                 return
-            if not wait or ledger.is_squeezed:
+            if not wait or ledger.a_claim_is_waiting:
                 raise Shortage(pool.place, limit, is_alone=False)
-            ledger.is_squeezed = True
+            ledger.a_claim_is_waiting = True
         try:
             with ledger.changed:
                 ledger.changed.wait_for(lambda: self._took(limit) or len(pool.claims) == 1)
@@ -187,14 +187,14 @@ class Claim:
                     self.staying, self._borrowed, limit = frozenset(), self._borrowed + in_hand, limit + in_hand
                 if self._took(limit):
                     return
-            for relief in pool.reliefs if relieve else ():
+            for relief in pool.shrink_callbacks if relieve else ():
                 relief()
             with ledger.changed:
                 if not self._took(limit):
                     raise Shortage(pool.place, limit, is_alone=True)
         finally:
             with ledger.changed:
-                ledger.is_squeezed = False
+                ledger.a_claim_is_waiting = False
                 ledger.changed.notify_all()
 
     def _took(self, limit: int) -> bool:

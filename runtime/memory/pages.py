@@ -10,7 +10,7 @@ import mmap
 
 import numpy as np
 
-from tightrope.runtime.memory.host import LINUX
+from tightrope.runtime.system.memory import LINUX
 from tightrope.schemas.units import KiB
 from tightrope.schemas.values import Array
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tightrope.runtime.backends.base import Model
-from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, resident_bytes
 from tightrope.runtime.memory.pages import Pages
 from tightrope.runtime.planning.eviction import victim
+from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes
 from tightrope.schemas.units import MiB
 
 if TYPE_CHECKING:
@@ -34,16 +34,16 @@ class Weights:
     loading: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Ledger:
+class PoolLock:
     """What the pools and the scheduler of one runtime share."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition(threading.Lock())
-        self.is_squeezed = False  # A window is waiting to grow, so none may start and no other may wait.
+        self.a_claim_is_waiting = False  # A window is waiting to grow, so none may start and no other may wait.
 
 
 class Pool:
-    def __init__(self, place: str, ledger: Ledger) -> None:
+    def __init__(self, place: str, ledger: PoolLock) -> None:
         self.place = place
         self.ledger = ledger
         self.capacity = 0
@@ -55,7 +55,7 @@ class Pool:
         self.lanes = 1
         self.baseline: int | None = None  # The real use that is not ours.
         self.is_all_ours = False  # No host program adds to real use.
-        self.reliefs: list[Callable[[], None]] = []  # Ways to lower `fixed` for a window that is alone.
+        self.shrink_callbacks: list[Callable[[], None]] = []  # Ways to lower `fixed` for a window that is alone.
         self.claims: list[Claim] = []
         self.loaded: dict[Weights, None] = {}
         self.idle_pages: deque[Pages] = deque()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 
 from tightrope.runtime.backends.base import Backend
+from tightrope.runtime.graph.plan import with_bookkeeping
 from tightrope.runtime.memory.claim import Claim
 from tightrope.runtime.memory.pool import Pool
-from tightrope.runtime.planning.plan import with_bookkeeping
 from tightrope.schemas.units import KiB, MiB
 
 _LEAST_BYTES = 64 * KiB

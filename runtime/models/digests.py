@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tightrope.runtime.models import cache
-from tightrope.runtime.models.memo import Memo
+from tightrope.runtime import cache
+from tightrope.runtime.memo import Memo
 from tightrope.schemas.facts import ModelFile
 from tightrope.schemas.units import MiB
 
@@ -29,7 +29,7 @@ class _WeightDigests:
 
 
 def _weight_digests(file: ModelFile) -> _WeightDigests:
-    from tightrope.runtime.models.onnx.skeleton import Skeleton, bytes_of, is_external, tensors_in
+    from tightrope.runtime.onnx.skeleton import Skeleton, bytes_of, is_external, tensors_in
 
     skeleton = Skeleton(file)
     large = (each for each in tensors_in(skeleton.model.graph) if is_external(each) and bytes_of(each) >= MiB)

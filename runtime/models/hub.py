@@ -14,8 +14,8 @@ from tightrope.runtime.models.builders.checkpoint import Checkpoint, Config, rea
 from tightrope.runtime.models.builders.families import choose_builder, write_onnx
 from tightrope.runtime.models.builders.labels import read_labels
 from tightrope.runtime.models.builders.settings import Unsupported
-from tightrope.runtime.models.onnx.skeleton import Skeleton
 from tightrope.runtime.models.repository import Repository, open_reference
+from tightrope.runtime.onnx.skeleton import Skeleton
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
 

@@ -6,9 +6,9 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from tightrope.runtime.models import cache
-from tightrope.runtime.models.child import call_in_child
-from tightrope.runtime.models.memo import Memo, write_answer
+from tightrope.runtime import cache
+from tightrope.runtime.memo import Memo, write_answer
+from tightrope.runtime.system.child import call_in_child
 from tightrope.schemas.errors import EngineError
 
 HUB = "hf://"

@@ -7,12 +7,13 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Inspection
 from tightrope.runtime.backends.registry import backend_class, engine_for
-from tightrope.runtime.models import cache, remote
-from tightrope.runtime.models.child import call_in_child
+from tightrope.runtime.memo import Memo
+from tightrope.runtime.models import remote
 from tightrope.runtime.models.digests import digest_files
-from tightrope.runtime.models.memo import Memo
+from tightrope.runtime.system.child import call_in_child
 from tightrope.schemas.errors import PipelineError, did_you_mean
 from tightrope.schemas.facts import ModelFile, Source
 from tightrope.schemas.spec import ModelSpec

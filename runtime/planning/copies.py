@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tightrope.nodes.glue import IsNull
+from tightrope.nodes.control_ops import IsNull
 from tightrope.nodes.intake import TakeTensor
-from tightrope.runtime.planning.graph import (
+from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.graph.steps import (
     Call,
     Copy,
     Graph,
@@ -20,7 +21,6 @@ from tightrope.runtime.planning.graph import (
     slots_used,
     walk,
 )
-from tightrope.runtime.planning.scope import type_at
 from tightrope.schemas.facts import HOST
 
 

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 
-from tightrope.runtime.planning.graph import BackendKey, Infer, Loop, walk
+from tightrope.runtime.graph.plan import SLACK_BYTES, BatchSizes, Budget, Need, Plan, RuntimePlan, with_bookkeeping
+from tightrope.runtime.graph.steps import BackendKey, Infer, Loop, walk
+from tightrope.runtime.planning.estimate import Priced
 from tightrope.runtime.planning.needs import needs_of
 from tightrope.runtime.planning.pacing import gains_from_threads, prefers_one_lane
-from tightrope.runtime.planning.plan import SLACK_BYTES, Budget, Layout, Need, Pace, Plan, with_bookkeeping
-from tightrope.runtime.planning.price import Priced
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.units import KiB, MiB
 
 WORK = "work memory"
-_WIDEST = Pace(window=32, width=128)
+_WIDEST = BatchSizes(window=32, width=128)
 _LANE_BYTES = MiB  # A thread's stack, and the crumbs in its heap.
 _HOLE_BYTES, _MOST_HOLES = 512 * KiB, 8  # What waiting rows strand in the heap, between the buffers of later ones.
 _SOLO_ROOM_BYTES = 16 * MiB  # In a lane with less, a wider window gains more than a second set of sessions.
@@ -35,18 +35,18 @@ class Request:
 class _Choice:
     lanes: int = 1
     resident: frozenset[str] = frozenset()
-    pace: Pace = field(default_factory=Pace)
+    pace: BatchSizes = field(default_factory=BatchSizes)
     has_solo: bool = False
     work_slack: float = 0
     queue_bytes: int = 0
 
 
-def leanest(requests: Sequence[Request], budgets: Mapping[str, Budget]) -> Layout:
+def leanest(requests: Sequence[Request], budgets: Mapping[str, Budget]) -> RuntimePlan:
     """The layout that needs least, whether or not it fits."""
     return _Fitter(requests, budgets).layout(_Choice())
 
 
-def fit(requests: Sequence[Request], budgets: Mapping[str, Budget]) -> Layout | None:
+def fit(requests: Sequence[Request], budgets: Mapping[str, Budget]) -> RuntimePlan | None:
     return _Fitter(requests, budgets).best()
 
 
@@ -76,7 +76,7 @@ class _Fitter:
                 for segment in facts.segments:
                     self._segments[placement.backend, segment.key] = placement.place, segment
 
-    def best(self) -> Layout | None:
+    def best(self) -> RuntimePlan | None:
         choice = _Choice()
         if not self._fits(choice):
             return None
@@ -114,7 +114,7 @@ class _Fitter:
         if HOST not in choice.resident and copied < min(spare[HOST], narrow.weights[HOST]):
             spare[HOST] -= copied
 
-        def leaves_room(layout: Layout) -> bool:
+        def leaves_room(layout: RuntimePlan) -> bool:
             # Elements differ in size far more than items do, so loops keep half the room for the large ones.
             return all(
                 (layout.committed(place) - narrow.committed(place)) * (2 if has_loops else 1) <= nbytes
@@ -132,7 +132,7 @@ class _Fitter:
             if choice == before:
                 return choice
 
-    def _useful(self, priced: Priced, choice: _Choice) -> Pace:
+    def _useful(self, priced: Priced, choice: _Choice) -> BatchSizes:
         """Rows gain from going together only where weights are swapped, or runs are batched."""
         graph = priced.graph
 
@@ -148,7 +148,7 @@ class _Fitter:
         swaps_inside = any(
             graph.placements[s.model].place not in choice.resident for s in inner if isinstance(s, Infer)
         )
-        return Pace(choice.pace.window if swaps_inside else gain(graph.steps, choice.pace.window), width)
+        return BatchSizes(choice.pace.window if swaps_inside else gain(graph.steps, choice.pace.window), width)
 
     def _plan(self, index: int, choice: _Choice) -> Plan:
         priced, threads = self._requests[index].priced, self._requests[index].threads
@@ -165,10 +165,10 @@ class _Fitter:
             return nbytes
 
         claims: Counter[str] = reduce(operator.or_, (total(need, is_opening=False) for need in needs))
-        opening = max(total(need, is_opening=True)[HOST] for need in self._needs(index, Pace()))
+        opening = max(total(need, is_opening=True)[HOST] for need in self._needs(index, BatchSizes()))
         return Plan(priced, threads, pace, needs, dict(claims), opening)
 
-    def layout(self, choice: _Choice) -> Layout:
+    def layout(self, choice: _Choice) -> RuntimePlan:
         plans = tuple(self._plan(index, choice) for index in range(len(self._requests)))
         fixed = {place: Counter({"floor": budget.floor}) for place, budget in self._budgets.items()}
         weights = dict.fromkeys(self._budgets, 0)
@@ -200,7 +200,7 @@ class _Fitter:
         # Results wait there for their turn, so there is always room for a full window in each lane.
         waiting = max((choice.lanes * plan.pace.window * output_bytes(plan.priced) for plan in plans), default=0)
         queue_bytes = host["queue"] = waiting + choice.queue_bytes
-        layout = Layout(
+        layout = RuntimePlan(
             plans, self._budgets, choice.lanes, choice.has_solo, choice.resident, fixed, work, weights, queue_bytes
         )
         host.update({place: layout.committed(place) for place, budget in self._budgets.items() if budget.shares_ram})

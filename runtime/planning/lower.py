@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tightrope.nodes.base import Lowered, Op
-from tightrope.runtime.planning.graph import Call, Graph, Infer, Loop, ModelUse, Placement, Read, Step, walk
-from tightrope.runtime.planning.ports import Port
-from tightrope.runtime.planning.scope import type_at
+from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.graph.ports import Port
+from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, ModelUse, Placement, Read, Step, walk
 from tightrope.schemas.facts import ModelFile, Settings, Source
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import ModelSpec

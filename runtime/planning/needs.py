@@ -6,9 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tightrope.runtime.planning.graph import Call, Copy, Infer, Loop, ModelUse, Step, phases
-from tightrope.runtime.planning.plan import Need, Pace
-from tightrope.runtime.planning.price import Priced, scaled
+from tightrope.runtime.graph.plan import BatchSizes, Need
+from tightrope.runtime.graph.steps import Call, Copy, Infer, Loop, ModelUse, Step, phases
+from tightrope.runtime.planning.estimate import Priced, scaled
 from tightrope.schemas.facts import HOST, ModelFacts
 
 
@@ -25,12 +25,12 @@ def last_reader_of_inputs(step: Infer, use: ModelUse, facts: ModelFacts) -> int:
     return len(facts.segments) if use.spec.batch else max(readers, default=0)
 
 
-def needs_of(priced: Priced, pace: Pace) -> tuple[Need, ...]:
+def needs_of(priced: Priced, pace: BatchSizes) -> tuple[Need, ...]:
     return tuple(_Block(priced, pace, pace.window, Counter(), 0).needs(priced.graph.steps))
 
 
 class _Block:
-    def __init__(self, priced: Priced, pace: Pace, rows: int, outer: Counter[str], depth: int) -> None:
+    def __init__(self, priced: Priced, pace: BatchSizes, rows: int, outer: Counter[str], depth: int) -> None:
         self._priced = priced
         self._pace = pace
         self._rows = rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tightrope.runtime.planning.price import Priced
+from tightrope.runtime.planning.estimate import Priced
 from tightrope.schemas.facts import Scaling
 
 _CLEARLY = 1.3

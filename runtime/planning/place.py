@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Protocol
 
 from tightrope.runtime.backends.base import Backend, Device
-from tightrope.runtime.planning.graph import BackendKey, Call, Graph, Infer, ModelUse, Placement, walk
-from tightrope.runtime.planning.scope import type_at
+from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.graph.steps import BackendKey, Call, Graph, Infer, ModelUse, Placement, walk
 from tightrope.schemas.errors import EngineError, PipelineError, did_you_mean
 from tightrope.schemas.facts import HOST, ModelFacts, Probe, Settings
 from tightrope.schemas.spec import DeviceSpec
@@ -24,7 +24,7 @@ _LOAD_BYTES_PER_SECOND, _ITEMS_PER_LOAD = 1e9, 8
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class ModelDefaults:
     """What holds for every model that does not say otherwise."""
 
     device: str | None = None
@@ -55,10 +55,10 @@ class Machine(Protocol):
 
 
 def place(
-    graph: Graph, wishes: Wishes, backend_for: Callable[[BackendKey], Backend], machine: Machine | None = None
+    graph: Graph, defaults: ModelDefaults, backend_for: Callable[[BackendKey], Backend], machine: Machine | None = None
 ) -> dict[str, Placement]:
     """Without a `machine`, `auto` is the CPU."""
-    placer = _Placer(graph, wishes, backend_for, machine)
+    placer = _Placer(graph, defaults, backend_for, machine)
     made_by: dict[int, str] = {}  # The model that each tensor comes from, through any ops on tensors.
     for step in walk(graph.steps):
         producer = next((made_by[read.slot] for read in step.reads if read.slot in made_by), None)
@@ -68,7 +68,9 @@ def place(
         elif isinstance(step, Call) and producer and isinstance(graph.types[step.output], TensorType):
             made_by[step.output] = producer
     used = {"cpu", *(each.settings.device for each in placer.placements.values())}
-    for name in sorted(wishes.devices.keys() - used):  # Settings for another machine's device are fine; a slip is not.
+    for name in sorted(
+        defaults.devices.keys() - used
+    ):  # Settings for another machine's device are fine; a slip is not.
         if ":" not in name and "did you mean" in (hint := did_you_mean(name.lower(), used)):
             raise PipelineError(f"devices: no model runs on {name!r}{hint}")
     return placer.placements
@@ -76,11 +78,15 @@ def place(
 
 class _Placer:
     def __init__(
-        self, graph: Graph, wishes: Wishes, backend_for: Callable[[BackendKey], Backend], machine: Machine | None
+        self,
+        graph: Graph,
+        defaults: ModelDefaults,
+        backend_for: Callable[[BackendKey], Backend],
+        machine: Machine | None,
     ) -> None:
         self._backend_for = backend_for
         self._graph = graph
-        self._wishes = wishes
+        self._defaults = defaults
         self._machine = machine
         self._weights: Counter[str] = Counter()  # By device, so far.
         self.placements: dict[str, Placement] = {}
@@ -89,7 +95,7 @@ class _Placer:
         if step.model in self.placements:
             return
         use = self._graph.models[step.model]
-        stated, before = use.spec.device or self._wishes.device, self.placements.get(producer or "")
+        stated, before = use.spec.device or self._defaults.device, self.placements.get(producer or "")
         if stated and stated != "auto":
             device, reason = stated, "as stated"
         elif before and self._follows(before, use.source.engine, is_auto=stated == "auto"):
@@ -107,17 +113,17 @@ class _Placer:
         )
 
     def _settings(self, model: str, device: str) -> Settings:
-        use, wishes = self._graph.models[model], self._wishes
-        common, backend = wishes.devices.get(device, DeviceSpec()), self._backend_for((use.source.engine, device))
+        use, defaults = self._graph.models[model], self._defaults
+        common, backend = defaults.devices.get(device, DeviceSpec()), self._backend_for((use.source.engine, device))
         try:
-            shared = backend.check_options(common.options, wishes.folder)
+            shared = backend.check_options(common.options, defaults.folder)
             options = {**shared, **backend.check_options(use.spec.options, use.folder)}
         except PipelineError as error:
             raise PipelineError(f"model {model!r}: {error}") from None
         return Settings(
             engine=use.source.engine,
             device=device,
-            precision=use.spec.precision or wishes.precision or "original",
+            precision=use.spec.precision or defaults.precision or "original",
             optimize=use.spec.optimize,
             options=options,
             shapes=use.spec.shapes,

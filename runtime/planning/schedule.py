@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tightrope.runtime.planning.graph import Call, Graph, Loop, Read, Step, slots_used
+from tightrope.runtime.graph.steps import Call, Graph, Loop, Read, Step, slots_used
 
 # A pass is given a block's steps, and what is read after the last step.
 Pass = Callable[[Sequence[Step], Sequence[Read]], Sequence[Step]]

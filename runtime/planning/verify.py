@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from tightrope.nodes.glue import IsNull
-from tightrope.runtime.planning.graph import Call, Copy, Infer, Loop, Read, Step, phases
-from tightrope.runtime.planning.plan import Layout, Plan
+from tightrope.nodes.control_ops import IsNull
+from tightrope.runtime.graph.plan import Plan, RuntimePlan
+from tightrope.runtime.graph.steps import Call, Copy, Infer, Loop, Read, Step, phases
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.facts import HOST
 
@@ -17,12 +17,12 @@ class UnsoundPlan(TightropeError):
         return f"the planner made an unsound plan, which is a fault in Tightrope: {self.args[0]}"
 
 
-def verify(layout: Layout) -> None:
+def verify(layout: RuntimePlan) -> None:
     weights: dict[str, dict[object, int]] = {place: {} for place in layout.budgets}
     for plan in layout.plans:
         graph = plan.graph
         given = {*graph.inputs.values(), *graph.constants, *(state.slot for state in graph.states)}
-        _Play(layout, plan, plan.pace.window, given, Counter()).block(graph.steps, graph.ends)
+        _Simulation(layout, plan, plan.pace.window, given, Counter()).block(graph.steps, graph.ends)
         for model, facts in plan.priced.facts.items():
             placement = graph.placements[model]
             weights[placement.place] |= {(placement.backend, each.key): each.weight_bytes for each in facts.segments}
@@ -34,8 +34,8 @@ def verify(layout: Layout) -> None:
                 raise UnsoundPlan(f"it takes {total} bytes on {place}, which has {budget.capacity}")
 
 
-class _Play:
-    def __init__(self, layout: Layout, plan: Plan, rows: int, given: set[int], outer: Counter[str]) -> None:
+class _Simulation:
+    def __init__(self, layout: RuntimePlan, plan: Plan, rows: int, given: set[int], outer: Counter[str]) -> None:
         self._layout = layout
         self._plan = plan
         self._graph = plan.graph
@@ -58,7 +58,7 @@ class _Play:
                 most = self._plan.priced.lengths[phase.output]
                 rows = min(self._plan.pace.width, self._plan.pace.width if most is None else most * self._rows)
                 given = {*self._given, *self._alive, phase.element} - {phase.output}
-                _Play(self._layout, self._plan, rows, given, self._held(self._row)).block(phase.steps, phase.ends)
+                _Simulation(self._layout, self._plan, rows, given, self._held(self._row)).block(phase.steps, phase.ends)
             elif isinstance(phase, Copy):
                 self._fits(phase, self._held(self._row))
             self._free(phase)

@@ -6,8 +6,8 @@ from onnx import TensorProto
 
 from support.graphs import layers, model, node, saved, scale
 from tightrope import InputSpec, ModelSpec, NodeSpec, Pipeline, PipelineError, PipelineSpec, signature
-from tightrope.assembly import check
 from tightrope.loading import load
+from tightrope.runtime.build_graph import check
 
 
 @pytest.fixture(scope="module")

@@ -184,7 +184,7 @@ def test_models_with_a_common_trunk_store_and_count_it_once(tmp_path, monkeypatc
 
 def test_where_pages_cannot_be_dropped_sessions_are_closed_and_reopened(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "from tightrope.runtime.backends.ort import mapping\nmapping.can_drop_pages = lambda: False\n"
+        "from tightrope.runtime.backends.ort.cpu import mapping\nmapping.can_drop_pages = lambda: False\n"
     )
     path, x = saved(layers(4, 1500), tmp_path / "m.onnx"), weight(1, 1500)
     np.save(tmp_path / "x.npy", x)

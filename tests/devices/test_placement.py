@@ -14,8 +14,8 @@ from support.strict_engine import WIDTH, StrictBackend, strict_model
 from tightrope import EngineError, Pipeline, PipelineError, TensorType
 from tightrope.runtime.backends.base import Device
 from tightrope.runtime.backends.ort.backend import OrtBackend
-from tightrope.runtime.backends.ort.device_files import tensorrt_profile
-from tightrope.runtime.backends.ort.providers import provider_for
+from tightrope.runtime.backends.ort.device.files import tensorrt_profile
+from tightrope.runtime.backends.ort.device.providers import provider_for
 
 MiB = 1 << 20
 

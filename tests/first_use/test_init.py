@@ -18,12 +18,12 @@ from support.graphs import node
 from support.newcomer import colour_model, green_photo, tightrope
 from support.vendors import FAKES, hbm
 from tightrope import Pipeline
-from tightrope.assembly import check
 from tightrope.authoring.draft import Draft, Entry
 from tightrope.cli.commands import init
 from tightrope.loading import load
 from tightrope.loading.files import builtins
 from tightrope.loading.yaml_file import parse_value, read_yaml
+from tightrope.runtime.build_graph import check
 
 RETRIEVER = DATA / "imagenet" / "n02099267_flat-coated_retriever.JPEG"
 CAT_AND_TV = DATA / "scenes" / "000000025560.jpg"

@@ -148,13 +148,13 @@ def test_first_runs_that_overlap_do_not_deadlock(tmp_path):
 import builtins, faulthandler, sys, time, numpy as np
 from concurrent.futures import ThreadPoolExecutor
 from tightrope.runtime.backends.openvino.model import CompiledModel, Recipe
-from tightrope.runtime.models.probing import Unattended
+from tightrope.runtime.backends.probing import NoBudgetCaller
 model = CompiledModel(open(sys.argv[1], "rb").read(), Recipe("f32", 2, [None]), 1, {}, 0)
 model.load()
 plain = builtins.__import__
 builtins.__import__ = lambda name, *rest, **named: time.sleep(0.1 * (name == "numpy")) or plain(name, *rest, **named)
 faulthandler.dump_traceback_later(30, exit=True)
-print(*ThreadPoolExecutor(2).map(lambda x: model.run([x], Unattended())[0].sum(), np.ones((2, 4), np.float32)))
+print(*ThreadPoolExecutor(2).map(lambda x: model.run([x], NoBudgetCaller())[0].sum(), np.ones((2, 4), np.float32)))
 """
     (tmp_path / "m.onnx").write_bytes(graphs.scale(3.0, (4,)).SerializeToString())
     assert run_script(script, tmp_path / "m.onnx").split() == ["12.0", "12.0"]

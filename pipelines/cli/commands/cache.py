@@ -17,7 +17,7 @@ def command() -> None:
 @command.command("list")
 def list_entries() -> None:
     """Show what the cache holds, and where it is."""
-    from tightrope.runtime.models import cache
+    from tightrope.runtime import cache
 
     entries = cache.entries()
     width = max((len(entry.kind) for entry in entries), default=0)
@@ -29,6 +29,6 @@ def list_entries() -> None:
 @command.command()
 def clear() -> None:
     """Empty the cache. The next run prepares its models again."""
-    from tightrope.runtime.models import cache
+    from tightrope.runtime import cache
 
     click.echo(printable(f"freed {format_size(cache.clear())} in {cache.cache_root()}"))

@@ -11,7 +11,7 @@ from tightrope.cli.terminal import printable
 @common_options
 def command(source: str, setup: Setup) -> None:
     """Report every fault in a pipeline, without running it."""
-    from tightrope.assembly import check
+    from tightrope.runtime.build_graph import check
 
     check(setup.load(source))
     click.echo(f"{printable(source)}: ok")

@@ -14,7 +14,7 @@ def command(source: str, setup: Setup) -> None:
 
     This also looks for newer revisions of the models that come from the hub.
     """
-    from tightrope.assembly import refresh
+    from tightrope.runtime.build_graph import refresh
 
     document = setup.load(source)
     refresh(document)

@@ -105,12 +105,12 @@ def command(source: str, setup: Setup, **given: Any) -> None:
 
     PIPELINE is a file or a built-in's name. An item that fails does not stop the rest; the exit status is then 1.
     """
-    from tightrope.assembly import check
+    from tightrope.cli.extra_outputs import showing
     from tightrope.cli.items import Inputs
     from tightrope.cli.json_lines import JsonLines
     from tightrope.cli.results_file import ResultsFile
-    from tightrope.cli.showing import showing
     from tightrope.cli.table import Table
+    from tightrope.runtime.build_graph import check
 
     if given["output"] == Path("-"):
         given |= {"output": None, "as_json": True}

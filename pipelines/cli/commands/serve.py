@@ -79,7 +79,7 @@ def command(
         raise TightropeError(f"the server's libraries are missing; install tightrope[{','.join(extras)}]")
     from tightrope import Runtime
     from tightrope.pipeline import load_together
-    from tightrope.runtime.planning.place import Wishes
+    from tightrope.runtime.planning.place import ModelDefaults
     from tightrope.serving.server import Server
 
     documents = _documents(sources, setup)
@@ -96,9 +96,9 @@ def command(
             max_pending_bytes=limits.request_memory,
         ) as runtime,
     ):
-        wishes = Wishes(setup.device, setup.precision, setup.threads)
+        defaults = ModelDefaults(setup.device, setup.precision, setup.threads)
         try:
-            pipelines = load_together(list(documents.values()), runtime, wishes, setup.calibrate)
+            pipelines = load_together(list(documents.values()), runtime, defaults, setup.calibrate)
         except BudgetError as error:
             raise limits.restated(error) from None
         status = server.run(dict(zip(documents, pipelines, strict=True)))

@@ -81,7 +81,7 @@ class AscendDriver(Driver):
         if self._work:
             self._vacate_work()
             work, self._work = self._work, None
-            self.memory.give_back(work)
+            self.memory.release(work)
 
     def load(self, spec: Spec) -> Session:
         self.enter()
@@ -113,7 +113,7 @@ class _Tensor(DeviceTensor):
 
     def free(self) -> None:
         self._driver.enter()
-        self._driver.memory.give_back(self.block)
+        self._driver.memory.release(self.block)
 
 
 class _Session(Session):
@@ -129,7 +129,7 @@ class _Session(Session):
             if self.sizes:
                 driver.work_block(self.sizes[0])  # First, so that it lies below all weights and seldom moves.
                 self._weights = self._memory.take(self.sizes[1], self.unbind)
-                undo.callback(self._memory.give_back, self._weights)
+                undo.callback(self._memory.release, self._weights)
             undo.callback(self.unbind)
             self._bind()
             self._layout = Layout(self._acl, self._desc)
@@ -209,7 +209,7 @@ class _Session(Session):
                 made = []
                 for slot in layout.outputs:
                     made.append(self._memory.take(slot.nbytes) if slot.nbytes else Block(0, None))
-                    on_failure.callback(self._memory.give_back, made[-1])
+                    on_failure.callback(self._memory.release, made[-1])
                 self._bind()
                 (feed, _), (results, buffers) = self._dataset(given, passing), self._dataset(made, passing)
                 if layout.gear_input:
@@ -240,7 +240,7 @@ class _Session(Session):
         if tensor and (tensor.nbytes > slot.nbytes or not self._layout.gear_input):
             raise DriverError(f"input {slot.name!r} takes {slot.nbytes:,} bytes, not {tensor.nbytes:,}")
         block = self._memory.take(slot.nbytes)  # Buffers must suit the largest gear.
-        passing.callback(self._memory.give_back, block)
+        passing.callback(self._memory.release, block)
         if tensor:
             self._acl.call("rt.memset", block.address, block.nbytes, 0, block.nbytes)
             self._memory.copy(block.address, tensor.block.address, tensor.nbytes)

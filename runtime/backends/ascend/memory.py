@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.runtime.backends.ascend.api import Acl
-from tightrope.runtime.memory.slab import Slab
+from tightrope.runtime.backends.ascend.slab import Slab
 
 _ALIGNMENT = 64
 _FERRY_BYTES = 64 * 1024  # A block that moves by less than its length goes through here, since copies may not overlap.
@@ -105,9 +105,9 @@ class Memory:
         if block.in_slab:
             self._slab.shrink(block, padded(block.nbytes))
 
-    def give_back(self, block: Block) -> None:
+    def release(self, block: Block) -> None:
         if block.in_slab:
-            self._slab.give_back(block)
+            self._slab.release(block)
             del self._residents[block]
         elif block.address:
             self._acl.call("rt.free", block.address)

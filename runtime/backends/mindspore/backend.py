@@ -12,12 +12,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt, PositiveInt
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Device
 from tightrope.runtime.backends.worker.backend import DriverBackend
 from tightrope.runtime.backends.worker.driver import Spec
 from tightrope.runtime.backends.worker.link import WorkerLink
-from tightrope.runtime.models import cache
-from tightrope.runtime.models.child import call_in_child
+from tightrope.runtime.system.child import call_in_child
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import HOST, ModelFile, Settings
 from tightrope.schemas.units import parse_size

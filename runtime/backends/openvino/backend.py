@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.openvino.engine import core, require_installed
 from tightrope.runtime.backends.openvino.inspect import inspect_ir, is_ir
 from tightrope.runtime.backends.openvino.model import CompiledModel, Recipe
-from tightrope.runtime.models import cache
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
 
@@ -29,7 +29,7 @@ class OpenVinoBackend(Backend):
         require_installed()
         if is_ir(file):
             return inspect_ir(file)
-        from tightrope.runtime.models.onnx.inspect import inspect_onnx
+        from tightrope.runtime.onnx.inspect import inspect_onnx
 
         return inspect_onnx(file)
 

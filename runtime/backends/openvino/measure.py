@@ -9,8 +9,8 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tightrope.runtime.backends.openvino.model import CompiledModel
-from tightrope.runtime.memory.host import give_back, resident_bytes, status_bytes
-from tightrope.runtime.models.probing import Unattended, peak_growth
+from tightrope.runtime.backends.probing import NoBudgetCaller, peak_growth
+from tightrope.runtime.system.memory import resident_bytes, status_bytes, trim_heap
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.units import KiB
 from tightrope.schemas.values import Array
@@ -31,7 +31,7 @@ class Footprint:
 
 def footprint(model: CompiledModel, feed: Sequence[Array] | None, streams: int) -> Footprint:
     outputs, seconds, failure = None, 0.0, ""
-    give_back()
+    trim_heap()
     with closing(model):
         with peak_growth() as growth:
             before = resident_bytes()
@@ -40,9 +40,9 @@ def footprint(model: CompiledModel, feed: Sequence[Array] | None, streams: int) 
             if feed is not None:
                 try:
                     with ThreadPoolExecutor(streams) as lanes:
-                        list(lanes.map(lambda _: len(model.run(feed, Unattended())), range(_ROUNDS * streams)))
+                        list(lanes.map(lambda _: len(model.run(feed, NoBudgetCaller())), range(_ROUNDS * streams)))
                     started = time.perf_counter()
-                    outputs = model.run(feed, Unattended())
+                    outputs = model.run(feed, NoBudgetCaller())
                     seconds = time.perf_counter() - started
                 except EngineError as error:
                     failure = str(error)

@@ -16,7 +16,7 @@ import psutil
 
 from tightrope.runtime.backends.base import Caller, Model
 from tightrope.runtime.backends.openvino.engine import cause_of, core, ov
-from tightrope.runtime.memory.host import LINUX, give_back
+from tightrope.runtime.system.memory import LINUX, trim_heap
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.units import MiB
 from tightrope.schemas.values import Array
@@ -55,7 +55,7 @@ def _sweep_heaps(count: int, freed_bytes: int) -> None:
     all_have_one = threading.Barrier(count)
 
     def sweep() -> None:
-        give_back(freed_bytes)
+        trim_heap(freed_bytes)
         with suppress(threading.BrokenBarrierError):
             all_have_one.wait()
 
@@ -128,7 +128,7 @@ class CompiledModel(Model):
                 raise EngineError(f"OpenVINO cannot open it: {cause_of(error)}") from None
             self.must_open = False
             self._drop_file_pages()
-            give_back(self._heap_bytes)
+            trim_heap(self._heap_bytes)
 
     def run(self, inputs: Sequence[Array], caller: Caller) -> list[Array]:
         if self.must_open:

@@ -9,19 +9,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.openvino.engine import cause_of, core, has_bf16, ov
 from tightrope.runtime.backends.openvino.inspect import is_ir, names_of
 from tightrope.runtime.backends.openvino.measure import footprint
 from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, Recipe, reshape
-from tightrope.runtime.memory.host import THREAD_HEAP_BYTES, resident_bytes, usable_cores
-from tightrope.runtime.models import cache
-from tightrope.runtime.models.probing import ProbeRun
+from tightrope.runtime.backends.probing import ProbeRun
+from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes, usable_cores
 from tightrope.schemas.errors import EngineError, PipelineError, TightropeError
 from tightrope.schemas.facts import Job, ModelFacts, Segment
 from tightrope.schemas.units import MiB
 
 if TYPE_CHECKING:
-    from tightrope.runtime.models.onnx.pieces import Piece
+    from tightrope.runtime.onnx.pieces import Piece
 
 _UNMEASURED_BYTES = 8 * MiB
 _ENGINE_MARGIN_BYTES = 3 * MiB
@@ -89,7 +89,7 @@ class _Preparation:
     def of_onnx(self, segment_bytes: int | None, note: str) -> ModelFacts:
         from onnx import helper
 
-        from tightrope.runtime.models.onnx.pieces import Cutter
+        from tightrope.runtime.onnx.pieces import Cutter
 
         cutter = Cutter(self._job.file, segment_bytes)
         types = dict(cutter.input_types)
@@ -183,7 +183,7 @@ def prepare(job: Job, identity: str) -> ModelFacts:
     if precision == "bf16" and not has_bf16():
         raise EngineError(f"{label} cannot run in bf16, since this CPU has no bf16 instructions; use `fastest`")
     if not is_ir(job.file):
-        import tightrope.runtime.models.onnx.pieces  # noqa: F401 (the parent never imports it, so it must not count)
+        import tightrope.runtime.onnx.pieces  # noqa: F401 (the parent never imports it, so it must not count)
     core()
     started_bytes = resident_bytes()
     note = f"{precision} fell back to the original precision" if precision in ("prefer_fp16", "fastest") else ""

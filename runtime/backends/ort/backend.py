@@ -9,15 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
-from tightrope.runtime.backends.ort import mapping
-from tightrope.runtime.backends.ort.arena import ARENA
+from tightrope.runtime.backends.ort.cpu import mapping
+from tightrope.runtime.backends.ort.cpu.arena import ARENA
+from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
-from tightrope.runtime.backends.ort.model import CpuModel, Recipe
 from tightrope.runtime.backends.ort.options import checked
-from tightrope.runtime.models import cache
-from tightrope.runtime.models.survey import accelerator_nodes
+from tightrope.runtime.backends.survey import accelerator_nodes
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.units import KiB
@@ -29,13 +29,13 @@ class OrtBackend(Backend):
     def __new__(cls, device: str) -> OrtBackend:
         if device == "cpu":
             return super().__new__(cls)
-        from tightrope.runtime.backends.ort.device_backend import OrtDeviceBackend
+        from tightrope.runtime.backends.ort.device.backend import OrtDeviceBackend
 
         return super().__new__(OrtDeviceBackend)
 
     @classmethod
     def devices(cls) -> list[Device]:
-        from tightrope.runtime.backends.ort.providers import present_devices
+        from tightrope.runtime.backends.ort.device.providers import present_devices
 
         return present_devices()
 
@@ -50,13 +50,13 @@ class OrtBackend(Backend):
 
     @classmethod
     def inspect(cls, file: ModelFile) -> Inspection:
-        from tightrope.runtime.models.onnx.inspect import inspect_onnx
+        from tightrope.runtime.onnx.inspect import inspect_onnx
 
         return inspect_onnx(file)
 
     @classmethod
     def prepare(cls, job: Job) -> ModelFacts:
-        from tightrope.runtime.backends.ort.prepare import prepare_for_cpu
+        from tightrope.runtime.backends.ort.cpu.prepare import prepare_for_cpu
 
         precision = job.settings.precision
         if precision in ("fp16", "bf16", "int8"):

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
 from tightrope.runtime.backends.identity import cpu_identity
 from tightrope.runtime.backends.worker.driver import Description, Footprint, Port, Spec
@@ -20,9 +21,8 @@ from tightrope.runtime.backends.worker.library import find_library
 from tightrope.runtime.backends.worker.link import WorkerLink
 from tightrope.runtime.backends.worker.measure import facts_of, try_out
 from tightrope.runtime.backends.worker.running import Connection, DriverModel
-from tightrope.runtime.memory.host import usable_cores
-from tightrope.runtime.models import cache
-from tightrope.runtime.models.memo import Memo
+from tightrope.runtime.memo import Memo
+from tightrope.runtime.system.memory import usable_cores
 from tightrope.schemas.errors import EngineError, PipelineError
 from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.signature import Signature

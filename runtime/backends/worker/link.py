@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from tightrope.runtime.backends.worker.channel import Channel
-from tightrope.runtime.backends.worker.station import Station
-from tightrope.runtime.memory.host import LINUX
+from tightrope.runtime.backends.worker.sessions import DriverSessions
+from tightrope.runtime.system.memory import LINUX
 from tightrope.schemas.errors import EngineError
 
 _EXIT_SECONDS = 5
@@ -51,7 +51,7 @@ class Link(ABC):
 class LocalLink(Link):
     def __init__(self, driver: str) -> None:
         super().__init__()
-        self._station = Station(pkgutil.resolve_name(driver))
+        self._station = DriverSessions(pkgutil.resolve_name(driver))
 
     def _exchange(self, dead: Sequence[int], method: str, arguments: Sequence[Any]) -> tuple[str | None, Any]:
         return self._station.serve(dead, method, arguments)

@@ -45,9 +45,9 @@ def _serve(file: str, name: str, shared: str, lifeline: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Engines print.
     from tightrope.runtime.backends.worker.channel import Channel
-    from tightrope.runtime.backends.worker.station import Station
+    from tightrope.runtime.backends.worker.sessions import DriverSessions
 
-    channel, station = Channel(sys.stdin.buffer, replies, int(shared)), Station(_driver_class(file, name))
+    channel, station = Channel(sys.stdin.buffer, replies, int(shared)), DriverSessions(_driver_class(file, name))
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while True:
         try:

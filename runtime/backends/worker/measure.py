@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tightrope.runtime.backends.probing import example_inputs, guess_note
 from tightrope.runtime.backends.worker.driver import Description, Footprint, Spec
 from tightrope.runtime.backends.worker.link import WorkerLink
-from tightrope.runtime.models.probing import example_inputs, guess_note
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import ModelFacts, Probe, Segment
 from tightrope.schemas.types import TensorType

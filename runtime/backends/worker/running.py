@@ -11,8 +11,8 @@ from typing import Any
 from tightrope.runtime.backends.base import Caller, Model
 from tightrope.runtime.backends.worker.driver import Footprint, Spec
 from tightrope.runtime.backends.worker.link import Link, LocalLink, WorkerLink
-from tightrope.runtime.backends.worker.station import Handle
-from tightrope.runtime.memory.host import give_back
+from tightrope.runtime.backends.worker.sessions import Handle
+from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Segment
 from tightrope.schemas.types import TensorType
@@ -141,7 +141,7 @@ class DriverModel(Model):
                 self._session = link.call("load", self.spec._replace(threads=self._connection.threads))
                 self.must_open = False
                 if isinstance(link, LocalLink):
-                    give_back(self._segment.open_bytes)
+                    trim_heap(self._segment.open_bytes)
 
     def run(self, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
         return self.run_segment(self._segment, inputs, caller)
@@ -197,7 +197,7 @@ class DriverModel(Model):
                 except EngineError as error:  # The pool is evicting for some other item, which is not at fault.
                     _log.warning("unloading failed: %s", error)
                 if isinstance(link, LocalLink):
-                    give_back(self._segment.weight_bytes)
+                    trim_heap(self._segment.weight_bytes)
 
     def close(self) -> None:
         with self._connection.calling:

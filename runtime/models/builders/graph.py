@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
 from tightrope.runtime.models.builders.checkpoint import Checkpoint, Floats
-from tightrope.runtime.models.onnx.skeleton import append_weight
+from tightrope.runtime.onnx.skeleton import append_weight
 
 WEIGHTS_FILE = "model.onnx_data"
 

@@ -1,0 +1,1 @@
+"""The kinds of input that a pipeline can take."""

@@ -1,0 +1,1 @@
+"""onnxruntime on a GPU or another device."""

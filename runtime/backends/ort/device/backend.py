@@ -1,0 +1,97 @@
+"""onnxruntime on any device but the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+from tightrope.runtime import cache
+from tightrope.runtime.backends.base import Backend, Device, Model
+from tightrope.runtime.backends.identity import package_identity
+from tightrope.runtime.backends.ort.backend import OrtBackend
+from tightrope.runtime.backends.ort.device.connection import Connection, Tensor, connect
+from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
+from tightrope.runtime.backends.ort.device.providers import provider_for
+from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
+from tightrope.schemas.errors import EngineError
+from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
+from tightrope.schemas.types import TensorType
+from tightrope.schemas.values import Array
+
+
+class OrtDeviceBackend(OrtBackend):
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self._provider = provider_for(device)
+        self._options: Mapping[str, Any] | None = None  # The first model's, with which the device is reached.
+
+    @cached_property
+    def _connection(self) -> Connection:
+        return connect(self._provider, self._options or {})
+
+    @property
+    def tensor_place(self) -> str:
+        return self.place if self._provider.memory_kind else HOST
+
+    @property
+    def runs_onnx_text(self) -> bool:
+        return self.tensor_place != HOST
+
+    def expect(self, settings: Settings) -> None:
+        self._options = settings.options if self._options is None else self._options
+
+    @classmethod
+    def prepare(cls, job: Job) -> ModelFacts:
+        from tightrope.runtime.backends.ort.device.prepare import prepare_for_device
+
+        backend = cls(job.settings.device)
+        backend.expect(job.settings)
+        try:
+            return prepare_for_device(job, backend.identity(), backend._connection)
+        except cache.CacheError:
+            raise
+        except EngineError as error:
+            raise EngineError(f"{job.file.label}: {error}") from None
+
+    def identity(self) -> str:
+        plugin = package_identity(WEBGPU_PACKAGE) if find_spec(WEBGPU_PACKAGE) else None
+        return cache.key_of(super().identity(), self.device, plugin)
+
+    def start(self) -> None:
+        self._connection.settle()
+
+    def describe(self) -> Device:
+        return self._connection.device
+
+    def used_bytes(self) -> int | None:
+        return self._provider.used_bytes()
+
+    def open(self, file: ModelFile, segment: Segment, settings: Settings, threads: int) -> Model:
+        source = cache.folder_of("segments", segment.key) if file.data is None else file.data
+        return DeviceModel(self._connection, source, DeviceRecipe(**segment.recipe), settings, segment.open_bytes)
+
+    # Each session has its own work memory, and none is in the CPU's arena.
+    resize_work, close = Backend.resize_work, Backend.close
+
+    def release_work(self) -> None:
+        self._connection.settle()
+
+    def upload(self, array: Array) -> Tensor:
+        return self._connection.upload(array)
+
+    def download(self, tensor: Tensor) -> Array:
+        return self._connection.download(tensor)
+
+    def empty(self, kind: TensorType) -> Tensor:
+        return self._connection.empty(kind)
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        self._connection.copy(source, target)
+
+    def borrow(self, foreign: Any) -> Tensor | None:
+        return self._connection.borrow(foreign)
+
+    def lend(self, tensor: Tensor) -> Any:
+        return tensor.value if self._provider.has_dlpack else None

@@ -1,0 +1,120 @@
+"""A provider's device, reached: its sessions, and tensors in its memory that belong to none of them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from tightrope.runtime.backends.ort.device.providers import Provider
+from tightrope.runtime.backends.ort.engine import TRIVIAL_MODEL, ort, session_options
+from tightrope.schemas.dtypes import FROM_ONNX
+from tightrope.schemas.errors import EngineError, InputError, TightropeError
+from tightrope.schemas.types import TensorType, plain_shape
+from tightrope.schemas.units import MiB
+from tightrope.schemas.values import Array, Typed
+
+_WORTH_WAITING_BYTES = MiB
+_DLPACK_CUDA, _DEFAULT_STREAM = 2, 1
+_connections: dict[str, Connection] = {}
+_connecting = threading.Lock()
+
+
+class Tensor(Typed):
+    __slots__ = ("_turn", "_type", "value")
+
+    def __init__(self, value: Any, turn: AbstractContextManager[object]) -> None:
+        self.value, self._turn = value, turn
+        self._type = TensorType(FROM_ONNX.get(value.element_type()), tuple(value.shape()))
+
+    @property
+    def type(self) -> TensorType:
+        return self._type
+
+    def __del__(self) -> None:
+        with self._turn:
+            del self.value
+
+
+class Connection:
+    """One for each device in the process, since onnxruntime has one context for it, set up by its first session."""
+
+    def __init__(self, provider: Provider, options: Mapping[str, Any]) -> None:
+        self.provider = provider
+        self.device = provider.describe(options)
+        # WebGPU records all work in one queue, which has no lock of its own.
+        self.turn: AbstractContextManager[object] = threading.RLock() if provider.runs_later else nullcontext()
+        plugins = provider.plugin_devices(options)[provider.index :]
+        self._where: dict[str, Any] = {"device_type": provider.memory_kind, "device_id": provider.index}
+        if plugins:
+            self._where = {"memory_info": plugins[0].memory_info(ort().OrtDeviceMemoryType.DEFAULT)}
+        try:
+            self._first = provider.session(TRIVIAL_MODEL, session_options("none", 1, {}), options)
+            self._first.run(None, {"x": np.zeros((), np.float32)})
+        except TightropeError:
+            raise
+        except Exception as error:
+            raise provider.missing(str(error).strip()) from None
+        self._token = self.empty(TensorType("float32", (1,))) if provider.runs_later else None
+
+    @contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        try:
+            with self.turn:
+                yield
+        except TightropeError:
+            raise
+        except Exception as error:
+            raise EngineError(f"onnxruntime failed to {what} on {self.device.name}: {error}") from None
+
+    def empty(self, kind: TensorType) -> Tensor:
+        with self.doing(f"allocate {kind}"):
+            value = ort().OrtValue.ortvalue_from_shape_and_type(kind.shape, np.dtype(kind.dtype), **self._where)
+            return Tensor(value, self.turn)
+
+    def upload(self, array: Array) -> Tensor:
+        tensor = self.empty(TensorType(array.dtype.name, array.shape))
+        if array.size:
+            with self.doing("copy a tensor"):
+                tensor.value.update_inplace(array)
+        if array.nbytes >= _WORTH_WAITING_BYTES:
+            self.settle()  # Or the copy that it staged would stay.
+        return tensor
+
+    def download(self, tensor: Tensor) -> Array:
+        array = np.empty(plain_shape(tensor.type), np.dtype(tensor.type.dtype))
+        with self.doing("read a tensor"):
+            if array.size and "memory_info" in self._where:
+                ort().copy_tensors([tensor.value], [ort().OrtValue.ortvalue_from_numpy(array)])
+            elif array.size:
+                return np.asarray(tensor.value.numpy())
+        return array
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        if source.type.nbytes:
+            with self.doing("copy a tensor"):
+                target.value.update_inplace(source.value)
+
+    def settle(self) -> None:
+        """Wait for the work that is queued, so that what has been let go is really freed."""
+        if self._token:
+            self.download(self._token)
+
+    def borrow(self, foreign: Any) -> Tensor | None:
+        if not self.provider.has_dlpack or tuple(foreign.__dlpack_device__()) != (_DLPACK_CUDA, self.provider.index):
+            return None
+        try:
+            # The producer makes that stream wait for its own, and a run begins by waiting for the whole device.
+            return Tensor(ort().OrtValue.from_dlpack(foreign.__dlpack__(stream=_DEFAULT_STREAM)), self.turn)
+        except Exception as error:
+            raise InputError(f"cannot borrow this tensor, which must be contiguous: {error}") from None
+
+
+def connect(provider: Provider, options: Mapping[str, Any]) -> Connection:
+    with _connecting:
+        if provider.device not in _connections:
+            _connections[provider.device] = Connection(provider, options)
+        return _connections[provider.device]

@@ -1,0 +1,131 @@
+"""A segment on a device. Unloading closes its session, or only drops its weights where those are tensors of ours."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tightrope.runtime.backends.base import Caller, Model
+from tightrope.runtime.backends.ort.device.connection import Connection, Tensor
+from tightrope.runtime.backends.ort.engine import run_options, session_options
+from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
+from tightrope.runtime.system.memory import trim_heap
+from tightrope.schemas.dtypes import FROM_ONNX
+from tightrope.schemas.errors import EngineError
+from tightrope.schemas.facts import Settings
+from tightrope.schemas.types import TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceRecipe:
+    options: Mapping[str, Any] = field(default_factory=dict)  # For the precision and shapes. The user's own prevail.
+    lifted: Sequence[tuple[str, str, Sequence[int], int]] = ()  # Name, dtype, shape, and offset in the weights file.
+    outputs: Sequence[tuple[str, Sequence[int]] | None] = ()  # Dtype and shape, where no input can change them.
+    keeps_session: bool = False
+
+
+class DeviceModel(Model):
+    def __init__(
+        self, connection: Connection, source: Path | bytes, recipe: DeviceRecipe, settings: Settings, heap_bytes: int
+    ) -> None:
+        self._connection = connection
+        self._source = source
+        self._recipe = recipe
+        self._optimize = settings.optimize
+        self._options = {**recipe.options, **settings.options}
+        self._heap_bytes = heap_bytes
+        self._lock = threading.Lock()
+        self._weights: dict[str, Tensor] = {}
+        self._names: tuple[list[str], list[str]] = ([], [])
+        self._outputs = [each and TensorType(each[0], tuple(each[1])) for each in recipe.outputs]
+        self.session: Any = None
+        self.must_open = True
+
+    def session_options(self) -> Any:
+        return session_options(self._optimize, 1, self._options)
+
+    def load(self) -> None:
+        connection, source = self._connection, self._source
+        with self._lock, connection.doing("load it"):
+            if not self.must_open:
+                return
+            if self.session is None:
+                model = str(source / MODEL_FILE) if isinstance(source, Path) else source
+                self.session = connection.provider.session(model, self.session_options(), self._options)
+            self._weights = {name: self._lift(*rest) for name, *rest in self._recipe.lifted}  # type: ignore[arg-type]
+            inputs = [each.name for each in self.session.get_inputs() if each.name not in self._weights]
+            self._names = inputs, [each.name for each in self.session.get_outputs()]
+            connection.settle()
+            self.must_open = False
+        trim_heap(self._heap_bytes)
+
+    def _lift(self, dtype: str, shape: Sequence[int], offset: int) -> Tensor:
+        assert isinstance(self._source, Path)
+        array = np.fromfile(self._source / WEIGHTS_FILE, dtype, math.prod(shape), offset=offset)
+        return self._connection.upload(array.reshape(shape))
+
+    def run(self, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
+        options, connection = run_options(), self._connection
+        caller.on_cancel(partial(setattr, options, "terminate", True))
+        fed = dict(zip(self._names[0], inputs, strict=True))
+        if connection.provider.memory_kind is None:
+            with connection.doing("run it"):
+                arrays = self.session.run(self._names[1], fed, options)
+            return caller.copy_out(arrays)
+        if self._outputs and all(self._outputs):
+            caller.allow(sum(each.nbytes for each in self._outputs if each))
+            outputs = [connection.empty(each) for each in self._outputs if each]
+            self._run_bound(fed, outputs, options)
+            return outputs
+        # What a session allocates keeps that session's memory alive, so it is copied, on the device.
+        made = self._run_bound(fed, None, options)
+        caller.allow(sum(each.type.nbytes for each in made))
+        outputs = [connection.empty(each.type) for each in made]
+        for source, target in zip(made, outputs, strict=True):
+            connection.copy(source, target)
+        return outputs
+
+    def _run_bound(self, fed: Mapping[str, Tensor], outputs: Sequence[Tensor] | None, options: Any) -> list[Tensor]:
+        connection, provider = self._connection, self._connection.provider
+        with connection.doing("run it"):
+            binding = self.session.io_binding()
+            try:
+                for name, tensor in (*fed.items(), *self._weights.items()):
+                    binding.bind_ortvalue_input(name, tensor.value)
+                for index, name in enumerate(self._names[1]):
+                    if outputs:
+                        binding.bind_ortvalue_output(name, outputs[index].value)
+                    else:
+                        binding.bind_output(name, provider.memory_kind, provider.index)
+                if not provider.runs_later:
+                    binding.synchronize_inputs()
+                self.session.run_with_iobinding(binding, options)
+                connection.settle()  # So that the run's memory is free, and its failure is this item's.
+                if outputs:
+                    return []
+                if not all(each.is_tensor() and each.element_type() in FROM_ONNX for each in binding.get_outputs()):
+                    raise EngineError("it gave an output that is not a tensor of numbers")
+                return [Tensor(each, connection.turn) for each in binding.get_outputs()]
+            finally:
+                del binding  # While it is still our turn.
+
+    def unload(self) -> None:
+        self._drop(session=not self._recipe.keeps_session)
+
+    def close(self) -> None:
+        self._drop(session=True)
+
+    def _drop(self, *, session: bool) -> None:
+        with self._lock, self._connection.turn:
+            self._weights, self.must_open = {}, True
+            if session:
+                self.session = None
+            self._connection.settle()
+        trim_heap(self._heap_bytes)

@@ -1,0 +1,193 @@
+"""Device names, as onnxruntime's execution providers: how each is reached, and what it is told."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tightrope.runtime.backends.base import Device
+from tightrope.runtime.backends.ort.device import nvidia
+from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE, ort
+from tightrope.runtime.backends.ort.options import LIBRARY, TENSORRT, provider_options
+from tightrope.schemas.errors import EngineError, did_you_mean
+
+CPU = "CPUExecutionProvider"
+Chain = list[tuple[str, dict[str, str]]]  # Providers with their options, in the order in which they choose nodes.
+
+
+class Provider:
+    """Any provider, by its own name. Nothing is known of its memory, so it takes and gives arrays on the host."""
+
+    memory_kind: str | None = None  # onnxruntime's name for the memory that its tensors stay in.
+    has_dlpack = False
+    lifts_weights = False  # Whether weights are tensors of ours, bound as inputs.
+    runs_later = False  # It frees only what work that it has finished was using.
+    fix = "install a build of onnxruntime that has it, or give its plugin as the option `library`"
+
+    def __init__(self, device: str, name: str, index: int = 0) -> None:
+        self.device, self.name, self.index = device, name, index
+
+    def chain(self, options: Mapping[str, Any]) -> Chain:
+        return [(self.name, provider_options(options))]
+
+    def precision_options(self, precision: str, options: Mapping[str, Any]) -> dict[str, Any] | None:
+        """What makes the provider compute in this precision by itself, or None if it cannot."""
+        return {} if precision in ("original", "fp32") else None
+
+    def plugin_devices(self, options: Mapping[str, Any]) -> list[Any]:
+        if LIBRARY in options:
+            _register(options[LIBRARY])
+        return [each for each in ort().get_ep_devices() if each.ep_name == self.name and _is_plugin(each)]
+
+    def describe(self, options: Mapping[str, Any]) -> Device:
+        """Raises EngineError if it is missing."""
+        if plugins := self.plugin_devices(options)[self.index :]:
+            hardware = plugins[0].device
+            is_software = hardware.type == ort().OrtHardwareDeviceType.CPU
+            description = "a software adapter" if is_software else hardware.metadata.get("Description", hardware.vendor)
+            return Device(self.device, description, None, hardware.metadata.get("Discrete") != "1", is_software)
+        self._require_built_in(options)
+        return Device(self.device, self.name)
+
+    def _require_built_in(self, options: Mapping[str, Any]) -> None:
+        for name, _ in self.chain(options):
+            if name not in ort().get_available_providers():
+                raise self.missing(f"this onnxruntime has no {name}")
+
+    def missing(self, cause: str) -> EngineError:
+        return EngineError(f"cannot use {self.device}: {cause}; {self.fix}")
+
+    def used_bytes(self) -> int | None:
+        return None
+
+    def session(self, model: str | bytes, session_options: Any, options: Mapping[str, Any]) -> Any:
+        chain, plugins = self.chain(options), self.plugin_devices(options)[self.index : self.index + 1]
+        if plugins and len(chain) == 1:
+            session_options.add_provider_for_devices(plugins, chain[0][1])
+            session = ort().InferenceSession(model, session_options, enable_fallback=0)
+        else:
+            self._require_built_in(options)
+            session = ort().InferenceSession(model, session_options, providers=chain, enable_fallback=0)
+        # A provider whose libraries do not load only earns a warning, and the session runs on the CPU.
+        if absent := [name for name, _ in chain if name not in session.get_providers()]:
+            raise self.missing(f"{absent[0]} did not start, most likely for want of its libraries")
+        return session
+
+
+class WebGpu(Provider):
+    memory_kind = "webgpu"
+    lifts_weights = True  # The plugin never frees the weights of a session, even once that is closed.
+    runs_later = True
+    fix = "it needs `pip install tightrope[webgpu]` and a GPU with a Vulkan, Metal or Direct3D 12 driver"
+
+    def chain(self, options: Mapping[str, Any]) -> Chain:
+        # By default it keeps every buffer that it has had, which no budget could bound.
+        return super().chain({"storageBufferCacheMode": "disabled", **options})
+
+    def plugin_devices(self, options: Mapping[str, Any]) -> list[Any]:
+        if found := super().plugin_devices(options):  # The host program may have registered it.
+            return found
+        if not find_spec(WEBGPU_PACKAGE):
+            raise self.missing("its plugin is not installed")
+        import onnxruntime_ep_webgpu
+
+        if not (found := super().plugin_devices({LIBRARY: onnxruntime_ep_webgpu.get_library_path()})):
+            raise self.missing("onnxruntime found no GPU")
+        return found
+
+
+class Cuda(Provider):
+    memory_kind = "cuda"
+    has_dlpack = True
+    fix = "it needs an NVIDIA driver, and onnxruntime-gpu[cuda,cudnn] in place of onnxruntime (see docs/devices.md)"
+
+    def chain(self, options: Mapping[str, Any]) -> Chain:
+        given, common = provider_options(options), {"device_id": str(self.index)}
+        for_tensorrt = {key: given.pop(key) for key in list(given) if key.startswith("trt_")}
+        frugal = {"arena_extend_strategy": "kSameAsRequested", "cudnn_conv_use_max_workspace": "0"}
+        chain = [(self.name, common | frugal | given)]
+        if not options.get(TENSORRT):
+            return chain
+        # It reads only True and False as flags.
+        flags = {key: str(options[key]) for key in for_tensorrt if isinstance(options[key], bool)}
+        lean = {"trt_max_workspace_size": str(1 << 30), "trt_context_memory_sharing_enable": "True"}
+        return [("TensorrtExecutionProvider", common | lean | for_tensorrt | flags), *chain]
+
+    def precision_options(self, precision: str, options: Mapping[str, Any]) -> dict[str, Any] | None:
+        if precision in ("original", "fp32"):
+            return {"use_tf32": 0}
+        return {f"trt_{precision}_enable": True} if options.get(TENSORRT) and precision in ("fp16", "bf16") else None
+
+    def describe(self, options: Mapping[str, Any]) -> Device:
+        if not self.plugin_devices(options):
+            self._require_built_in(options)
+        if self.index >= len(present := nvidia.devices()):
+            raise self.missing(f"the driver sees {len(present)} devices")
+        return present[self.index]
+
+    def used_bytes(self) -> int | None:
+        return nvidia.used_bytes(self.index)
+
+    def session(self, model: str | bytes, session_options: Any, options: Mapping[str, Any]) -> Any:
+        _find_cuda_libraries()
+        return super().session(model, session_options, options)
+
+
+class Cann(Provider):
+    memory_kind = "cann"
+    fix = "it needs the CANN toolkit, and onnxruntime-cann in place of onnxruntime (see docs/devices.md)"
+
+    def chain(self, options: Mapping[str, Any]) -> Chain:
+        return super().chain({"device_id": self.index, "arena_extend_strategy": "kSameAsRequested", **options})
+
+    def precision_options(self, precision: str, options: Mapping[str, Any]) -> dict[str, Any] | None:
+        modes = {"original": "must_keep_origin_dtype", "fp32": "force_fp32", "fp16": "force_fp16"}
+        return {"precision_mode": modes[precision]} if precision in modes else None
+
+
+@cache
+def _find_cuda_libraries() -> None:
+    if find_spec("nvidia"):  # Those that pip installs are not on the loader's path.
+        ort().preload_dlls()
+
+
+@cache
+def _register(library: str) -> None:
+    try:
+        ort().register_execution_provider_library(f"tightrope:{library}", library)
+    except Exception as error:
+        raise EngineError(f"onnxruntime cannot load the plugin {library}: {error}") from None
+
+
+def _is_plugin(device: Any) -> bool:
+    return "library_path" in device.ep_metadata
+
+
+def provider_for(device: str) -> Provider:
+    """It imports no engine."""
+    kind, _, index = device.partition(":")
+    if device == "webgpu":
+        return WebGpu(device, "WebGpuExecutionProvider")
+    if re.fullmatch(r"(cuda|ascend):(0|[1-9][0-9]{0,3})", device):
+        family, name = (Cuda, "CUDAExecutionProvider") if kind == "cuda" else (Cann, "CANNExecutionProvider")
+        return family(device, name, int(index))
+    if re.fullmatch(r"\w+ExecutionProvider", device) and device != CPU:
+        return Provider(device, device)
+    hint = did_you_mean(re.sub(r"^gpu:?", "cuda:", device.lower()), ("auto", "cpu", "cuda:0", "webgpu", "ascend:0"))
+    raise EngineError(f"onnxruntime has no device {device!r}{hint} (or a provider's name: CoreMLExecutionProvider)")
+
+
+def present_devices() -> list[Device]:
+    ort()
+    names = [each.name for each in nvidia.devices()]
+    names += [f"ascend:{index}" for index, _ in enumerate(Path("/dev").glob("davinci[0-9]*"))]
+    found = [Device("cpu")]
+    for name in (*names, "webgpu"):
+        with suppress(EngineError):
+            found.append(provider_for(name).describe({}))
+    return found

@@ -1,0 +1,1 @@
+"""Edits that make the graphs which onnxruntime has optimised faster still."""

@@ -1,0 +1,99 @@
+"""What names mean while a pipeline is checked."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tightrope.runtime.graph.steps import Read, Step
+from tightrope.schemas.document import Document
+from tightrope.schemas.errors import KeyPath, did_you_mean
+from tightrope.schemas.signature import Signature
+from tightrope.schemas.types import UNKNOWN, ListType, RecordType, TensorType, Type
+
+
+class Fault(Exception):
+    """A problem at `at`, below the key path of whatever is being checked."""
+
+    def __init__(self, message: str, *at: str | int) -> None:
+        super().__init__(message)
+        self.at: KeyPath = at
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    read: Read
+    type: Type
+    image: Read | None = None  # The nearest image that it was made from.
+    model: Signature | None = None  # The nearest model that it comes from.
+    where: str = ""  # The file and line of the node that makes it.
+
+
+@dataclass(frozen=True, slots=True)
+class Fields:
+    """Outputs of a model or an include. They stay in slots of their own, perhaps on a device, unless read together."""
+
+    fields: Mapping[str, Binding]
+    guards: tuple[int, ...] = ()
+    are_tensors: bool = False
+
+
+Binding = Value | Fields
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    document: Document
+    names: ChainMap[str, Binding]
+    steps: list[Step]  # The block that is being written.
+    models: Mapping[str, str | None]  # From the document's names to the graph's; None for one at fault.
+    prefix: str = ""
+    guards: tuple[int, ...] = ()
+    in_loop: bool = False
+
+    def look_up(self, reference: str) -> Binding:
+        head, *parts = reference.split(".")
+        if head not in self.names:
+            hint = "; a model is read through an `infer` node" if head in self.models else ""
+            raise Fault(f"there is no input or node {head!r}{hint or did_you_mean(head, self.names)}")
+        binding = self.names[head]
+        while parts and isinstance(binding, Fields):
+            binding, parts = _field(binding, parts, head)
+        if isinstance(binding, Value) and parts:
+            path = tuple(int(part) if re.fullmatch(r"-?[0-9]{1,18}", part) else part for part in parts)
+            read = Read(binding.read.slot, binding.read.path + path)
+            return replace(binding, read=read, type=type_at(binding.type, path, head))
+        return binding
+
+
+def _field(binding: Fields, parts: list[str], head: str) -> tuple[Binding, list[str]]:
+    for count in range(len(parts), 0, -1):  # Names of tensors may hold dots.
+        if (name := ".".join(parts[:count])) in binding.fields:
+            return binding.fields[name], parts[count:]
+    name = ".".join(parts) if binding.are_tensors else parts[0]
+    raise Fault(f"{head!r} has no output {name!r}{did_you_mean(name, binding.fields)}")
+
+
+def type_at(whole: Type, path: Sequence[str | int], head: str = "it") -> Type:
+    for part in path:
+        if whole == UNKNOWN:
+            break
+        if isinstance(whole, RecordType):
+            if str(part) not in whole.fields:
+                raise Fault(f"{head!r} has no field {str(part)!r}{did_you_mean(str(part), whole.fields)}")
+            whole = whole.fields[str(part)]
+        elif isinstance(whole, ListType) and isinstance(part, int):
+            if whole.most is not None and not -whole.most <= part < whole.most:
+                raise Fault(f"{head!r} holds at most {whole.most} elements, so it has none at {part}")
+            whole = whole.element
+        elif isinstance(whole, TensorType) and isinstance(part, int) and whole.shape != ():
+            if whole.shape and whole.shape[0] is not None and not -whole.shape[0] <= part < whole.shape[0]:
+                raise Fault(f"{head!r} is {whole}, so it has nothing at {part}")
+            whole = TensorType(whole.dtype, whole.shape and whole.shape[1:])
+        else:
+            hint = f"; take an element first, as in {head}.0.{part}" if isinstance(whole, ListType) else ""
+            raise Fault(f"{head!r} is {whole}, which has no {part!r}{hint}")
+        head = f"{head}.{part}"
+    return whole

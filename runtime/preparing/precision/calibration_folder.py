@@ -1,0 +1,67 @@
+"""The items in a calibration folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tightrope.nodes.inputs.listing import SUFFIXES, files_in, text_in
+from tightrope.runtime.models.digests import digest_files
+from tightrope.runtime.preparing.precision.collecting import MOST_ITEMS, spread
+from tightrope.schemas.errors import InputError, PipelineError
+from tightrope.schemas.spec import InputSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Calibration:
+    inputs: Mapping[str, InputSpec]
+    files: Mapping[str, list[Path]]  # By input, with one for each item.
+
+    def digest(self) -> str:
+        return digest_files("the calibration files", [path for paths in self.files.values() for path in paths])
+
+    def items(self) -> dict[str, dict[str, Any]]:
+        return {
+            str(paths[0]): {
+                name: _text_in(path) if self.inputs[name].type == "text" else path
+                for name, path in zip(self.files, paths, strict=True)
+            }
+            for paths in zip(*self.files.values(), strict=True)
+        }
+
+
+def _text_in(path: Path) -> str:
+    try:
+        return text_in(path)
+    except InputError as error:  # Here it is the pipeline that cannot be set up.
+        raise PipelineError(str(error)) from None
+
+
+def _files_for(folder: Path, spec: InputSpec) -> list[str]:
+    suffixes, found = SUFFIXES[spec.type], []
+    for name, error in files_in(str(folder), lambda path: path.lower().endswith(suffixes), None):
+        if error or not os.access(name, os.R_OK):
+            raise PipelineError(error or f"cannot read the calibration file {name}")
+        found.append(name)
+    if not found:
+        wanted = "images" if spec.type == "image" else f"{' or '.join(suffixes)} files"
+        raise PipelineError(f"the calibration folder {folder} holds no {wanted}")
+    return found
+
+
+def calibration_in(given: str | os.PathLike[str], inputs: Mapping[str, InputSpec]) -> Calibration:
+    """With several inputs, each has a folder of its own inside, and files are paired in the order of their names."""
+    root = Path(given).expanduser()
+    if not os.fspath(given) or not os.path.isdir(root):  # noqa: PTH112 (pathlib raises for a name that is too long)
+        raise PipelineError(f"calibration needs a folder of typical inputs, and {os.fspath(given)!r} is not a folder")
+    folders = {name: root / name if len(inputs) > 1 else root for name in inputs}
+    if not all(folder.is_dir() for folder in folders.values()):
+        raise PipelineError(f"the calibration folder {root} needs a folder for each input: {', '.join(inputs)}")
+    files = {name: _files_for(folder, inputs[name]) for name, folder in folders.items()}
+    if len(set(map(len, files.values()))) > 1:
+        counts = ", ".join(f"{name} has {len(paths)}" for name, paths in files.items())
+        raise PipelineError(f"the folders in {root} need the same number of files, but {counts}")
+    return Calibration(inputs, {name: list(map(Path, spread(paths, MOST_ITEMS))) for name, paths in files.items()})

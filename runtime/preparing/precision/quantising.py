@@ -1,0 +1,170 @@
+"""Makes an int8 copy of an ONNX model with onnxruntime's quantiser, a segment at a time. It runs in a child process."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import platform
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import TensorProto, version_converter
+
+from tightrope.runtime import cache
+from tightrope.runtime.backends.identity import cpu_identity
+from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, saving_options, session_options
+from tightrope.runtime.backends.probing import shed_library_pages
+from tightrope.runtime.onnx.inspect import type_of_output
+from tightrope.runtime.onnx.pieces import Cutter, Span
+from tightrope.runtime.preparing.precision import layers, spool
+from tightrope.runtime.preparing.precision.ranges import Range, watch, widen
+from tightrope.runtime.preparing.precision.stitching import WEIGHTS_FILE, Stitcher
+from tightrope.runtime.system.memory import trim_heap, usable_cores
+from tightrope.schemas.errors import PipelineError
+from tightrope.schemas.facts import ModelFile
+from tightrope.schemas.units import MiB
+
+_PER_CHANNEL_OPSET = 13
+_FREED_BYTES = 32 * MiB
+_KEPT_APART = {"MatMulAddFusion"}  # The quantiser takes a MatMul in more cases than it does a Gemm.
+
+
+def _sums_can_overflow() -> bool:
+    """Without VNNI, x86 adds pairs of products in 16 bits, which only 7-bit weights cannot overflow."""
+    return platform.machine().lower() in ("x86_64", "amd64") and not any("VNNI" in each for each in cpu_identity())
+
+
+class _Quantiser:
+    """Each stage takes the segment from one file and leaves it there, so that no two hold its weights at once."""
+
+    def __init__(self, cutter: Cutter, spans: Sequence[Span], samples: Sequence[Path], scratch: Path) -> None:
+        self._cutter = cutter
+        self._types = dict(cutter.input_types)
+        self._samples = samples
+        self._scratch = scratch
+        self._path = scratch / "segment.onnx"
+        self._inner = layers.before_a_layer([node for span in spans for node in span.nodes])
+        self._seams: dict[str, Range] = {}  # The tensors that earlier segments left in 8 bits.
+        self._tools: Any = importlib.import_module("onnxruntime.quantization")
+
+    def segment(self, span: Span, *, calibrate: bool) -> onnx.ModelProto:
+        self._simplify(span)
+        trim_heap(_FREED_BYTES)
+        if calibrate and self._samples:
+            self._quantise_convolutions(span)
+            trim_heap(_FREED_BYTES)
+        self._tools.quantize_dynamic(
+            self._path,
+            self._path,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=_sums_can_overflow(),
+            extra_options={"DefaultTensorType": TensorProto.FLOAT},
+        )
+        trim_heap(_FREED_BYTES)
+        return onnx.load(self._path)
+
+    def _simplify(self, span: Span) -> None:
+        """Folds constants, and normalisations into their convolutions."""
+        piece = self._cutter.piece(span, self._types)
+        opset = next(each.version for each in piece.model.opset_import if each.domain in ("", "ai.onnx"))
+        source = piece.write(self._scratch)
+        if opset < _PER_CHANNEL_OPSET:
+            onnx.save(
+                version_converter.convert_version(onnx.load(source, load_external_data=False), _PER_CHANNEL_OPSET),
+                source,
+            )
+        options = saving_options("basic", UNPACKED, self._path, "segment.bin")
+        session = ort().InferenceSession(
+            str(source), options, providers=["CPUExecutionProvider"], disabled_optimizers=_KEPT_APART
+        )
+        self._types |= zip(span.outputs, map(type_of_output, session.get_outputs()), strict=True)
+
+    def _quantise_convolutions(self, span: Span) -> None:
+        model = onnx.load(self._path, load_external_data=False)
+        graph = model.graph
+        for index, node in enumerate(graph.node):
+            node.name = f"n{index}"
+        onnx.save(model, self._path)
+        inputs = {each.name: name for each, name in zip(graph.input, span.inputs, strict=True)}
+        outputs = {each.name: name for each, name in zip(graph.output, span.outputs, strict=True)}
+        given = {own: self._seams[name] for own, name in inputs.items() if name in self._seams}
+        inner = layers.before_a_layer(graph.node, (own for own, name in outputs.items() if name in self._inner))
+        chosen = layers.calibrated(graph, given, inner)
+        watched = list(dict.fromkeys(name for node in chosen for name in (*layers.operands(node), node.output[0])))
+        ranges = {**self._measure(model, inputs, span, watched), **given}
+        for node in chosen:
+            if node.op_type in layers.SAME_SCALE:
+                ranges[node.output[0]] = ranges[node.input[0]]
+        self._seams |= {outputs[n.output[0]]: ranges[n.output[0]] for n in chosen if n.output[0] in outputs}
+        trim_heap(_FREED_BYTES)
+        if chosen:
+            self._fix_ranges([node.name for node in chosen], ranges)
+
+    def _measure(
+        self, model: onnx.ModelProto, inputs: Mapping[str, str], span: Span, watched: Sequence[str]
+    ) -> Mapping[str, Range]:
+        """It also takes the samples on to the next segment."""
+        ranges: dict[str, Range] = {}
+        watching = onnx.ModelProto.FromString(model.SerializeToString())
+        watch(watching.graph, watched)
+        onnx.save(watching, path := self._scratch / "watching.onnx")
+        options = session_options("none", usable_cores(), UNPACKED)
+        options.execution_order = ort().ExecutionOrder.PRIORITY_BASED  # As written, so that tensors die early.
+        session = cpu_session(str(path), options)
+
+        def step(tensors: spool.Tensors) -> spool.Tensors:
+            made = session.run(None, {own: tensors[name] for own, name in inputs.items()})
+            widen(ranges, watched, made[len(span.outputs) :])
+            return dict(zip(span.outputs, made, strict=False))
+
+        self._samples = spool.advance(self._samples, self._scratch, step, span.alive_after)
+        return ranges
+
+    def _fix_ranges(self, nodes: Sequence[str], ranges: Mapping[str, Range]) -> None:
+        tools = self._tools
+        quantiser = tools.QDQQuantizer(
+            tools.quant_utils.load_model_with_shape_infer(self._path),
+            per_channel=True,
+            reduce_range=_sums_can_overflow(),
+            weight_qType=tools.QuantType.QInt8,
+            activation_qType=tools.QuantType.QUInt8,
+            tensors_range=tools.TensorsData(tools.CalibrationMethod.MinMax, dict(ranges)),
+            nodes_to_quantize=nodes,
+            nodes_to_exclude=[],
+            op_types_to_quantize=["Conv", *layers.GLUE],
+            extra_options={"ForceQuantizeNoInputCheck": True, "DefaultTensorType": TensorProto.FLOAT},
+        )
+        onnx.save(quantiser.quantize_model(), self._path)
+
+
+def quantise(file: ModelFile, key: str, samples: Sequence[Path], segment_bytes: int, scratch: Path) -> None:
+    """Leaves model.onnx in the cache. Convolutions are quantised only if there are samples."""
+    ort()
+    logging.disable(logging.WARNING)  # The quantiser gives advice on the root logger.
+    cutter = Cutter(file, segment_bytes)
+    spans = cutter.spans()
+    with_convolutions = (i for i, span in enumerate(spans) if any(node.op_type == "Conv" for node in span.nodes))
+    last_convolution = max(with_convolutions, default=-1)
+    tempfile.tempdir = tempfile.mkdtemp(dir=scratch)  # For the quantiser's own files too.
+    with cache.building("int8", key, f"{file.label} in int8") as draft:
+        if not draft:
+            return
+        quantiser = _Quantiser(cutter, spans, samples, Path(tempfile.tempdir))
+        shed_library_pages()
+        with (draft / WEIGHTS_FILE).open("wb") as weights:
+            stitcher = Stitcher(cutter.skeleton.model, weights)
+            for index, span in enumerate(spans):
+                try:
+                    stitcher.add(quantiser.segment(span, calibrate=index <= last_convolution), span)
+                except OSError:
+                    raise
+                except Exception as error:
+                    raise PipelineError(f"onnxruntime cannot quantise it ({type(error).__name__}: {error})") from None
+        model = stitcher.finished()
+        if not layers.is_quantised(model.graph):
+            raise PipelineError("it has no layer that can be quantised")
+        (draft / "model.onnx").write_bytes(model.SerializeToString())

@@ -1,0 +1,1 @@
+"""What the operating system offers: resident memory, paging, cores and child processes."""
