@@ -4,57 +4,15 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, get_args
 
 import click
 
+from tightrope.batch.setup import Setup
 from tightrope.schemas.errors import PipelineError, did_you_mean
-from tightrope.schemas.units import MiB, parse_size
-
-if TYPE_CHECKING:
-    from tightrope import Pipeline
-    from tightrope.schemas.document import Document
-
-# For reading names and writing results. Every command sets it aside, so that a budget that `plan` names suits `run`.
-_BUFFER_BYTES = 1 * MiB
-
-
-@dataclass(frozen=True, slots=True)
-class Setup:
-    memory: Mapping[str, int]
-    device: str | None
-    precision: Any
-    threads: int | None
-    overrides: Mapping[str, Any]
-    calibrate: str | None
-
-    def load(self, source: str) -> Document:
-        from tightrope.loading import load
-
-        return load(source, self.overrides)
-
-    def budget(self, document: Document) -> dict[str, int]:
-        """By place. An option replaces the file's figure for its own place only."""
-        return {**document.spec.memory, **self.memory}
-
-    @contextmanager
-    def open(self, document: Document, set_aside: int = 0) -> Iterator[Pipeline]:
-        from tightrope import Runtime
-
-        with (
-            Runtime(self.budget(document), whole_process=True, set_aside=_BUFFER_BYTES + set_aside) as runtime,
-            self.pipeline(document, runtime=runtime) as pipeline,
-        ):
-            yield pipeline
-
-    def pipeline(self, document: Document, **budget: Any) -> Pipeline:
-        from tightrope import Pipeline
-
-        defaults = {"device": self.device, "precision": self.precision, "calibrate": self.calibrate}
-        return Pipeline(document, threads=self.threads, **defaults, **budget)
+from tightrope.schemas.units import parse_size
 
 
 def split_pair(text: str, example: str) -> tuple[str, str]:

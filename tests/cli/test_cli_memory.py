@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tightrope.cli.items import Inputs, Label
-from tightrope.cli.json_lines import JsonLines
+from tightrope.batch.sinks.json_lines import JsonLines
+from tightrope.batch.sources import Inputs, Label
 from tightrope.schemas.spec import InputSpec
 from tightrope.schemas.units import MiB
 from tightrope.schemas.values import Record

@@ -2,7 +2,7 @@
 
 import click
 
-from tightrope.cli.terminal import printable
+from tightrope.reports.text import printable
 from tightrope.schemas.units import format_size
 
 

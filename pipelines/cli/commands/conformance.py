@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tightrope.cli.options import model_options, split_pair, verbose_option
-from tightrope.cli.terminal import printable, printable_lines
+from tightrope.reports.text import printable, printable_lines
 
 
 @click.command()
@@ -38,7 +38,7 @@ def command(settings: tuple[str, ...], reference: Path | None, tolerance: float,
 
     The exit status is 1 if a check fails.
     """
-    from tightrope.conformance import conform
+    from tightrope.diagnostics.conformance import conform
     from tightrope.loading.yaml_file import parse_value
 
     model = {key: value for key, value in given.items() if value is not None}

@@ -3,14 +3,14 @@
 import click
 
 from tightrope.cli.options import verbose_option
-from tightrope.cli.terminal import printable
+from tightrope.reports.text import printable
 
 
 @click.command()
 @verbose_option
 def command() -> None:
     """Show the engines, devices, limits and cache, and any packages that clash."""
-    from tightrope.reports.doctor import examine
+    from tightrope.diagnostics.doctor import examine
 
     for line in examine():
         click.echo(printable(line))

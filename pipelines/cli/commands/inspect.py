@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import click
 
-from tightrope.cli.options import Setup, common_options, model_options
-from tightrope.cli.terminal import printable
+from tightrope.batch.setup import Setup
+from tightrope.cli.options import common_options, model_options
+from tightrope.reports.text import printable
 from tightrope.schemas.errors import TightropeError
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from tightrope.cli.options import Setup, common_options
-from tightrope.cli.terminal import printable_lines
+from tightrope.batch.setup import Setup
+from tightrope.cli.options import common_options
+from tightrope.reports.text import printable_lines
 
 
 @click.command()

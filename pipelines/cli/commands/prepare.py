@@ -2,8 +2,9 @@
 
 import click
 
-from tightrope.cli.options import Setup, common_options
-from tightrope.cli.terminal import printable
+from tightrope.batch.setup import Setup
+from tightrope.cli.options import common_options
+from tightrope.reports.text import printable
 
 
 @click.command()

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tightrope.cli.options import Setup, common_options, split_pair
-from tightrope.cli.terminal import erase_progress, printable, printable_lines, progress
+from tightrope.batch.setup import Setup
+from tightrope.cli.options import common_options, split_pair
+from tightrope.cli.terminal import erase_progress, progress
+from tightrope.reports.text import printable, printable_lines
 from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
-    from tightrope.cli.items import Inputs
-    from tightrope.cli.job import Outcome, Writer
-    from tightrope.cli.results_file import ResultsFile
+    from tightrope.batch.job import Outcome, Writer
+    from tightrope.batch.sinks.results_file import ResultsFile
+    from tightrope.batch.sources import Inputs
     from tightrope.schemas.document import Document
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -105,11 +107,11 @@ def command(source: str, setup: Setup, **given: Any) -> None:
 
     PIPELINE is a file or a built-in's name. An item that fails does not stop the rest; the exit status is then 1.
     """
-    from tightrope.cli.extra_outputs import showing
-    from tightrope.cli.items import Inputs
-    from tightrope.cli.json_lines import JsonLines
-    from tightrope.cli.results_file import ResultsFile
-    from tightrope.cli.table import Table
+    from tightrope.batch.sinks.json_lines import JsonLines
+    from tightrope.batch.sinks.results_file import ResultsFile
+    from tightrope.batch.sinks.table import Table
+    from tightrope.batch.sources import Inputs
+    from tightrope.loading.extra_outputs import showing
     from tightrope.runtime.build_graph import check
 
     if given["output"] == Path("-"):
@@ -137,7 +139,7 @@ def command(source: str, setup: Setup, **given: Any) -> None:
         if call.address is None:
             finished = _here(stack, call, setup, document, inputs, results, faults)
         else:
-            from tightrope.cli.ray_job import on_ray
+            from tightrope.batch.ray_job import on_ray
 
             finished = stack.enter_context(on_ray(call.address, source, call.shown, setup, document, inputs, results))
         done, failed = _deliver(finished, writers, inputs.count, log_errors=not shows_errors)
@@ -159,7 +161,7 @@ def _here(
     faults: list[str],
 ) -> Iterator[Outcome]:
     """The job in this process. As `stack` closes, `faults` gets what went wrong besides the items."""
-    from tightrope.cli.job import outcomes
+    from tightrope.batch.job import outcomes
 
     # Imported before the pipeline opens, so that the budget counts them.
     if call.stats:
@@ -167,7 +169,7 @@ def _here(
     if call.trace:
         from tightrope.reports.trace import tracing
     if call.draw:
-        from tightrope.cli.pictures import Pictures
+        from tightrope.batch.sinks.pictures import Pictures
 
     pictures = Pictures(call.draw, call.font, inputs.reader) if call.draw else None
     pipeline = stack.enter_context(setup.open(document, inputs.set_aside + (pictures.set_aside if pictures else 0)))
@@ -193,7 +195,7 @@ def _deliver(
     finished: Iterable[Outcome], writers: Sequence[Writer], total: int | None, *, log_errors: bool
 ) -> tuple[int, int]:
     """How many items there were, and how many failed."""
-    from tightrope.cli.job import Earlier
+    from tightrope.batch.job import Earlier
 
     done = failed = 0
     with progress(total) as advance:

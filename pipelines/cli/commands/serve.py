@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tightrope.cli.options import Setup, common_options
+from tightrope.batch.setup import Setup
+from tightrope.cli.options import common_options
 from tightrope.schemas.errors import BudgetError, TightropeError, did_you_mean
 from tightrope.schemas.units import format_size, parse_size
 from tightrope.serving.limits import LEAST_REQUEST_MEMORY, Limits

@@ -14,13 +14,13 @@ from typing import Any
 import click
 import numpy as np
 
-from tightrope.cli.extra_outputs import showing
-from tightrope.cli.items import Inputs, Reader
-from tightrope.cli.job import Outcome, outcomes
-from tightrope.cli.options import Setup
-from tightrope.cli.results_file import ResultsFile
+from tightrope.batch.job import Outcome, outcomes
+from tightrope.batch.setup import Setup
+from tightrope.batch.sinks.results_file import ResultsFile
+from tightrope.batch.sources import Inputs, Reader
 from tightrope.distributed.actor import resources
 from tightrope.distributed.cluster import LOCAL, actors_that_fit, connected
+from tightrope.loading.extra_outputs import showing
 from tightrope.nodes.inputs.listing import Entry
 from tightrope.pipeline import Pipeline
 from tightrope.runtime.build_graph import check

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import click
 
+from tightrope.batch.listing import Listing, lines_of, path_on
 from tightrope.nodes.imaging import video
-from tightrope.nodes.inputs.listing import SUFFIXES, Entry, Listing, files_in, lines_of, path_on, text_in
+from tightrope.nodes.inputs.listing import SUFFIXES, Entry, files_in, text_in
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
 from tightrope.schemas.spec import InputSpec
 

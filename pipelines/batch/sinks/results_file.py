@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tightrope.cli.items import Label
-from tightrope.cli.job import Earlier, Result
-from tightrope.cli.json_lines import JsonLines, line_start
+from tightrope.batch.job import Earlier, Result
+from tightrope.batch.sinks.json_lines import JsonLines, line_start
+from tightrope.batch.sources import Label
 from tightrope.schemas.errors import TightropeError
 
 _RECORD_VERSION = 1

@@ -8,8 +8,8 @@ from tightrope.json_text import json_pieces
 from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
-    from tightrope.cli.items import Label
-    from tightrope.cli.job import Result
+    from tightrope.batch.job import Result
+    from tightrope.batch.sources import Label
 
 
 class JsonLines:

@@ -7,12 +7,12 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tightrope.cli.items import Item, Label
+from tightrope.batch.sources import Item, Label
 from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
     from tightrope import Pipeline
-    from tightrope.cli.results_file import ResultsFile
+    from tightrope.batch.sinks.results_file import ResultsFile
     from tightrope.submitting import Submitter
 
 Result = Mapping[str, Any] | TightropeError

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 
-from tightrope.cli.terminal import printable
+from tightrope.reports.text import printable
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.values import type_of
 
 if TYPE_CHECKING:
-    from tightrope.cli.items import Label
-    from tightrope.cli.job import Result
+    from tightrope.batch.job import Result
+    from tightrope.batch.sources import Label
 
 _WIDEST_NAME = 60
 _MOST_ROWS = 100

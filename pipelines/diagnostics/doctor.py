@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from importlib import metadata
 
-from tightrope.reports.devices import device_lines
+from tightrope.diagnostics.devices import device_lines
 from tightrope.runtime import cache
 from tightrope.runtime.system.memory import LINUX, usable_bytes, usable_cores
 from tightrope.schemas.units import format_size

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tightrope.cli.items import Item, Label, Reader
-from tightrope.cli.job import Outcome
-from tightrope.cli.terminal import printable
+from tightrope.batch.job import Outcome
+from tightrope.batch.sources import Item, Label, Reader
 from tightrope.loading import load
 from tightrope.reports.drawing import Draw, load_font, marks_in, system_font
+from tightrope.reports.text import printable
 from tightrope.runtime.build_graph import check
 from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.schemas.errors import TightropeError

@@ -1,0 +1,52 @@
+"""How a job opens its pipeline. Importing this imports no engine, numpy or pydantic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tightrope.schemas.units import MiB
+
+if TYPE_CHECKING:
+    from tightrope import Pipeline
+    from tightrope.schemas.document import Document
+
+# For reading names and writing results. Every command sets it aside, so that a budget that `plan` names suits `run`.
+_BUFFER_BYTES = 1 * MiB
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    memory: Mapping[str, int]
+    device: str | None
+    precision: Any
+    threads: int | None
+    overrides: Mapping[str, Any]
+    calibrate: str | None
+
+    def load(self, source: str) -> Document:
+        from tightrope.loading import load
+
+        return load(source, self.overrides)
+
+    def budget(self, document: Document) -> dict[str, int]:
+        """By place. An option replaces the file's figure for its own place only."""
+        return {**document.spec.memory, **self.memory}
+
+    @contextmanager
+    def open(self, document: Document, set_aside: int = 0) -> Iterator[Pipeline]:
+        from tightrope import Runtime
+
+        with (
+            Runtime(self.budget(document), whole_process=True, set_aside=_BUFFER_BYTES + set_aside) as runtime,
+            self.pipeline(document, runtime=runtime) as pipeline,
+        ):
+            yield pipeline
+
+    def pipeline(self, document: Document, **budget: Any) -> Pipeline:
+        from tightrope import Pipeline
+
+        defaults = {"device": self.device, "precision": self.precision, "calibrate": self.calibrate}
+        return Pipeline(document, threads=self.threads, **defaults, **budget)

@@ -1,0 +1,1 @@
+"""The places that a job writes its results to."""

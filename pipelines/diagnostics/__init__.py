@@ -1,0 +1,1 @@
+"""Checks of this machine, its engines and its devices."""
