@@ -19,6 +19,8 @@ _BUFFER_BYTES = 1 * MiB
 
 @dataclass(frozen=True, slots=True)
 class Setup:
+    """The settings that a pipeline is loaded and opened with. It pickles, so that a Ray worker can do the same."""
+
     memory: Mapping[str, int]
     device: str | None
     precision: Any
@@ -32,7 +34,7 @@ class Setup:
         return load(source, self.overrides)
 
     def budget(self, document: Document) -> dict[str, int]:
-        """By place. An option replaces the file's figure for its own place only."""
+        """Give the budget by place. An option replaces the file's figure for its own place only."""
         return {**document.spec.memory, **self.memory}
 
     @contextmanager

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import io
 import logging
 import os
 import pkgutil
-import signal
 import sys
-import threading
-from types import FrameType
 from typing import Any
 
 import click
@@ -18,6 +14,8 @@ import click
 from tightrope.cli import commands
 from tightrope.cli.completion import with_completion
 from tightrope.cli.options import verbose_option
+from tightrope.cli.signals import exit_within, on_stop_signals
+from tightrope.cli.streams import protected_streams
 from tightrope.cli.terminal import log_to_stderr
 from tightrope.schemas.errors import PipelineError, TightropeError
 
@@ -29,13 +27,16 @@ log = logging.getLogger("tightrope")
 
 
 class _Commands(click.Group):
+    """The group of commands, each of which is imported only when it is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         names = self.list_commands(ctx)
         # An unknown name loads them all, so that click can suggest the nearest.
-        for name in [cmd_name] if cmd_name in names else names:
+        wanted = [cmd_name] if cmd_name in names else names
+        for name in wanted:
             command = importlib.import_module(f"{commands.__name__}.{name}").command
             self.add_command(with_completion(command), name)
         return self.commands.get(cmd_name)
@@ -44,13 +45,12 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            # Python flushes standard output as it exits, and would complain again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
         except (TightropeError, OSError) as error:
             log.debug("the error came from here", exc_info=True)
-            for each in error.problems if isinstance(error, PipelineError) else [error]:
-                log.error("%s", each)
+            problems = error.problems if isinstance(error, PipelineError) else [error]
+            for problem in problems:
+                log.error("%s", problem)
             ctx.exit(_REFUSED)
 
 
@@ -67,25 +67,24 @@ def _tightrope() -> None:
 
 
 def main() -> None:
-    stopped: list[int] = []
+    """Run the `tightrope` command. It takes over the process's signals and standard streams, and never returns."""
+    stopped_status: int | None = None
 
-    def stop(number: int, _: FrameType | None) -> None:
-        """Unwind, so that work is cancelled and children end. A native call may not return, so do not wait long."""
-        if not stopped:
-            stopped.append(128 + number)
-            deadline = threading.Timer(_GRACE_SECONDS, os._exit, stopped)
-            deadline.daemon = True
-            deadline.start()
-            sys.exit(*stopped)
+    def stop(signal_number: int) -> None:
+        """Unwind the main thread, so that work is cancelled and children end."""
+        nonlocal stopped_status
+        if stopped_status is None:
+            stopped_status = 128 + signal_number
+            exit_within(_GRACE_SECONDS, stopped_status)
+            sys.exit(stopped_status)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A label need not fit the terminal's encoding.
+    on_stop_signals(stop)
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # A damaged video gets our message, not FFmpeg's.
     log_to_stderr()
     try:
-        _tightrope(prog_name="tightrope")
+        with protected_streams():
+            _tightrope(prog_name="tightrope")
     finally:
-        if stopped:  # An extension that is interrupted while importing raises an error of its own instead.
-            sys.exit(*stopped)
+        # An extension that is interrupted while importing raises an error of its own instead.
+        if stopped_status is not None:
+            sys.exit(stopped_status)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def with_completion(command: click.Command) -> click.Command:
+    """Give the parameters of a command the types that let a shell complete them."""
     for parameter in command.params:
         kind = (parameter.metavar or "").strip("[].")
         if parameter.name == "precision":
@@ -24,7 +25,7 @@ def with_completion(command: click.Command) -> click.Command:
 
 
 class _Completed(click.types.StringParamType):
-    """Any text. It offers the names that fit, or else files: bash's script cannot show both at once."""
+    """A type that takes any text. It offers the names that fit, or else files: bash's script cannot show both."""
 
     def __init__(self, names: Callable[[], Iterable[str]]) -> None:
         self._names = names
@@ -34,10 +35,12 @@ class _Completed(click.types.StringParamType):
 
         from click.shell_completion import CompletionItem
 
-        if names := [name for name in self._names() if name.startswith(incomplete)]:
-            files = sorted(iglob(f"{escape(incomplete)}*.y*ml")) if self._names is _builtins else []  # noqa: PTH207
-            return [CompletionItem(name) for name in (*names, *files)]
-        return [CompletionItem(incomplete, type="file")]
+        names = [name for name in self._names() if name.startswith(incomplete)]
+        if not names:
+            return [CompletionItem(incomplete, type="file")]
+        if self._names is _builtins:
+            names += sorted(iglob(f"{escape(incomplete)}*.y*ml"))  # noqa: PTH207
+        return [CompletionItem(name) for name in names]
 
 
 def _builtins() -> Iterable[str]:

@@ -1,4 +1,4 @@
-"""The options that every command on a pipeline takes, and opening a pipeline by them."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from typing import Any, get_args
 import click
 
 from tightrope.batch.setup import Setup
+from tightrope.cli.streams import reserve_stdout
 from tightrope.schemas.errors import PipelineError, did_you_mean
 from tightrope.schemas.units import parse_size
 
 
 def split_pair(text: str, example: str) -> tuple[str, str]:
+    """Split `NAME=VALUE`, or refuse it with an example of the right form."""
     name, equals, value = text.partition("=")
     if not (name.strip() and equals):
         raise click.BadParameter(f"{text!r} needs a name and a value, as in {example}")
@@ -68,7 +70,7 @@ verbose_option = click.option(
 
 
 def model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """For the commands that take a model. They are keys of its long form."""
+    """Add the options of the commands that take a model. They are keys of the model's long form."""
     for option in (
         click.option("--python", metavar="PROGRAM", help="Run the engine in a worker under this interpreter."),
         click.option("--engine", metavar="NAME", help="By default, the one for the file's suffix."),
@@ -103,7 +105,8 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     @verbose_option
     @functools.wraps(command)
     def with_setup(**given: Any) -> None:
-        setup = Setup(*(given.pop(field.name) for field in fields(Setup)))
+        reserve_stdout()  # A pipeline's own code may print as soon as it is imported.
+        setup = Setup(**{field.name: given.pop(field.name) for field in fields(Setup)})
         command(setup=setup, **given)
 
     return with_setup

@@ -1,17 +1,25 @@
-"""Messages and progress, on standard error."""
+"""Printing: results on standard output, and messages and progress on standard error."""
 
 from __future__ import annotations
 
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import repeat
 
 import click
 
-from tightrope.reports.text import printable_lines
+from tightrope.cli.streams import reserve_stdout
+from tightrope.reports.text import printable, printable_lines
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Print a command's results, each line as soon as it is known, escaped so that a terminal only shows it."""
+    results = reserve_stdout()
+    for line in lines:
+        click.echo(printable(line), results)
 
 
 def log_to_stderr() -> None:
@@ -23,7 +31,10 @@ def log_to_stderr() -> None:
 
 @contextmanager
 def progress(total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar, and the function that advances it. Click's own costs no memory, so a budget works with or without it."""
+    """Show a progress bar on a terminal, and give the function that advances it.
+
+    Click's own bar costs no memory, so a budget works with or without it.
+    """
     hidden = not _is_terminal()
     with click.progressbar(repeat(0), total, show_pos=True, file=sys.stderr, hidden=hidden, width=24) as bar:
         try:

@@ -9,11 +9,9 @@ import logging
 import os
 import signal
 import socket
-import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 import uvicorn
@@ -30,7 +28,6 @@ from tightrope.serving.web import application
 if TYPE_CHECKING:
     import grpc
 
-_EXIT_SECONDS = 2  # For work that cannot be interrupted, once nobody waits for it.
 _log = logging.getLogger("tightrope")
 
 
@@ -80,20 +77,15 @@ class Server:
             self._resources = resources.pop_all()
 
     def run(self, pipelines: Mapping[str, Pipeline]) -> int:
-        """Serve until a signal comes. Gives the exit status."""
+        """Serve until `stop` is called, and give the exit status."""
         self._service.served.update({name: Served(name, pipeline) for name, pipeline in pipelines.items()})
         gc.collect()
         gc.freeze()  # The allowance collects often, and need not look at all this again.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
         self._runner.run(self._serve())
-        status = 128 + signal.SIGINT if signal.SIGINT in self._signals else 0
-        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])
-        deadline.daemon = True
-        deadline.start()
-        return status
+        return 128 + signal.SIGINT if signal.SIGINT in self._signals else 0
 
-    def _on_signal(self, number: int, _: FrameType | None) -> None:
+    def stop(self, number: int) -> None:
+        """Stop as the signal with this number asks: a first SIGTERM lets requests finish, and any other does not."""
         self._signals.append(number)
         self._service.is_draining = True
 

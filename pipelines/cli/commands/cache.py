@@ -2,7 +2,8 @@
 
 import click
 
-from tightrope.reports.text import printable
+from tightrope.cli.terminal import print_lines
+from tightrope.reports.text import table_lines
 from tightrope.schemas.units import format_size
 
 
@@ -20,10 +21,9 @@ def list_entries() -> None:
     from tightrope.runtime import cache
 
     entries = cache.entries()
-    width = max((len(entry.kind) for entry in entries), default=0)
-    for entry in entries:
-        click.echo(printable(f"{format_size(entry.nbytes):>8}  {entry.kind:<{width}}  {entry.label}"))
-    click.echo(printable(f"{format_size(sum(entry.nbytes for entry in entries)):>8}  in {cache.cache_root()}"))
+    rows = [(format_size(entry.nbytes).rjust(8), entry.kind, entry.label) for entry in entries]
+    total = format_size(sum(entry.nbytes for entry in entries))
+    print_lines([*table_lines(rows), f"{total:>8}  in {cache.cache_root()}"])
 
 
 @command.command()
@@ -31,4 +31,4 @@ def clear() -> None:
     """Empty the cache. The next run prepares its models again."""
     from tightrope.runtime import cache
 
-    click.echo(printable(f"freed {format_size(cache.clear())} in {cache.cache_root()}"))
+    print_lines([f"freed {format_size(cache.clear())} in {cache.cache_root()}"])

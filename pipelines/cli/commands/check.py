@@ -4,7 +4,7 @@ import click
 
 from tightrope.batch.setup import Setup
 from tightrope.cli.options import common_options
-from tightrope.reports.text import printable
+from tightrope.cli.terminal import print_lines
 
 
 @click.command()
@@ -15,4 +15,4 @@ def command(source: str, setup: Setup) -> None:
     from tightrope.runtime.build_graph import check
 
     check(setup.load(source))
-    click.echo(f"{printable(source)}: ok")
+    print_lines([f"{source}: ok"])

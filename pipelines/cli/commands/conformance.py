@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from tightrope.cli.options import model_options, split_pair, verbose_option
-from tightrope.reports.text import printable, printable_lines
+from tightrope.cli.streams import reserve_stdout
+from tightrope.cli.terminal import print_lines
 
 
 @click.command()
@@ -42,11 +43,15 @@ def command(settings: tuple[str, ...], reference: Path | None, tolerance: float,
     from tightrope.loading.yaml_file import parse_value
 
     model = {key: value for key, value in given.items() if value is not None}
-    model |= {key: parse_value(value) for key, value in (split_pair(each, "precision=fp16") for each in settings)}
+    for setting in settings:
+        key, value = split_pair(setting, "precision=fp16")
+        model[key] = parse_value(value)
+    reserve_stdout()  # An engine may print.
     has_failed = False
     for finding in conform(model, reference, tolerance):
-        click.echo(f"{'ok    ' if finding.failure is None else 'FAILED'}  {printable(finding.claim)}")
-        if finding.failure is not None:
-            click.echo(f"        {printable_lines(finding.failure)}")
+        if finding.failure is None:
+            print_lines([f"ok      {finding.claim}"])
+        else:
+            print_lines([f"FAILED  {finding.claim}", *f"        {finding.failure}".split("\n")])
             has_failed = True
     click.get_current_context().exit(int(has_failed))

@@ -2,7 +2,7 @@
 
 import click
 
-from tightrope.reports.text import printable
+from tightrope.cli.terminal import print_lines
 
 
 @click.command()
@@ -10,5 +10,4 @@ def command() -> None:
     """List each engine's devices, by the names that --device takes."""
     from tightrope.diagnostics.devices import device_lines
 
-    for line in device_lines():
-        click.echo(printable(line))
+    print_lines(device_lines())

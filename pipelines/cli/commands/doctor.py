@@ -3,7 +3,7 @@
 import click
 
 from tightrope.cli.options import verbose_option
-from tightrope.reports.text import printable
+from tightrope.cli.terminal import print_lines
 
 
 @click.command()
@@ -12,5 +12,4 @@ def command() -> None:
     """Show the engines, devices, limits and cache, and any packages that clash."""
     from tightrope.diagnostics.doctor import examine
 
-    for line in examine():
-        click.echo(printable(line))
+    print_lines(examine())

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from tightrope.cli.options import model_options, verbose_option
+from tightrope.cli.streams import reserve_stdout
 
 
 @click.command()
@@ -28,17 +29,19 @@ def command(source: str, output: Path | None, **settings: str | None) -> None:
     from tightrope.authoring.starter import starter
     from tightrope.loading.files import builtin_named
 
+    results = reserve_stdout()  # An engine may print.
     if output and output.exists():
         raise click.UsageError(f"{str(output)!r} exists already; remove it or choose another name")
     # `init classify.yaml > classify.yaml` has made an empty file of that name by now.
     if builtin := builtin_named(source):
         text = builtin.read_text(encoding="utf-8")  # Built-ins name only the hub and each other.
     else:
-        text = str(starter(*open_model(source, **settings), output.absolute().parent if output else None))
+        spec, model = open_model(source, **settings)
+        text = str(starter(spec, model, output.absolute().parent if output else None))
     if output:
         with output.open("x", encoding="utf-8") as file:
             file.write(text)
     else:
-        click.echo(text.encode(), nl=False)  # Pipeline files are UTF-8, whatever the terminal is.
+        click.echo(text.encode(), results, nl=False)  # Pipeline files are UTF-8, whatever the terminal is.
     if "GUESS" in text:
         logging.getLogger("tightrope").info("some settings are guessed; check those marked GUESS")

@@ -1,13 +1,12 @@
 """`tightrope inspect`."""
 
 import logging
-from collections.abc import Iterable
 
 import click
 
 from tightrope.batch.setup import Setup
 from tightrope.cli.options import common_options, model_options
-from tightrope.reports.text import printable
+from tightrope.cli.terminal import print_lines
 from tightrope.schemas.errors import TightropeError
 
 
@@ -29,23 +28,18 @@ def command(name: str, entry: str | None, quick: bool, setup: Setup, **settings:
     model, source = open_model(name, entry=entry, **settings)
     entries = source.signature.entries
     if entries:
-        _show([f"entries: {', '.join(entries)}"])
+        print_lines([f"entries: {', '.join(entries)}"])
     if entry is None and len(entries) > 1:
-        for each in entries:
-            _, own = open_model(name, entry=each, **settings)
-            _show([f"entry {each}:", *(f"  {line}" for line in declared(own))])
-        _show(["to measure one, add --entry NAME"])
+        for entry_name in entries:
+            _, packed = open_model(name, entry=entry_name, **settings)
+            print_lines([f"entry {entry_name}:", *(f"  {line}" for line in declared(packed))])
+        print_lines(["to measure one, add --entry NAME"])
         return
-    _show(declared(source))
+    print_lines(declared(source))
     if quick or not source.signature.outputs:
         return
     try:
         with setup.open(load(starter(model, source).to_dict(), setup.overrides)) as pipeline:
-            _show(measured(pipeline.plan()))
+            print_lines(measured(pipeline.plan()))
     except TightropeError as error:
         logging.getLogger("tightrope").warning("its memory could not be measured: %s", error)
-
-
-def _show(lines: Iterable[str]) -> None:
-    for line in lines:
-        click.echo(printable(line))

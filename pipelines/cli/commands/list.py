@@ -2,7 +2,9 @@
 
 import click
 
-from tightrope.reports.text import printable
+from tightrope.cli.streams import reserve_stdout
+from tightrope.cli.terminal import print_lines
+from tightrope.reports.text import table_lines
 
 
 @click.command()
@@ -10,12 +12,9 @@ def command() -> None:
     """Show the built-in pipelines and the ops."""
     from tightrope.authoring.catalogue import all_ops, built_in_pipelines, summary
 
-    sections = {
-        "Built-in pipelines (`tightrope init NAME` prints a copy to change):": built_in_pipelines(),
-        "\nOps:": {name: summary(op) for name, op in all_ops().items()},
-    }
-    width = max(len(name) for rows in sections.values() for name in rows)
-    for heading, rows in sections.items():
-        click.echo(heading)
-        for name, about in rows.items():
-            click.echo(printable(f"  {name:{width}}  {about}".rstrip()))
+    reserve_stdout()  # Another package's op may print as it is imported.
+    pipelines = built_in_pipelines().items()
+    ops = [(name, summary(op)) for name, op in all_ops().items()]
+    rows = [f"  {line}" for line in table_lines([*pipelines, *ops])]
+    print_lines(["Built-in pipelines (`tightrope init NAME` prints a copy to change):", *rows[: len(pipelines)]])
+    print_lines(["", "Ops:", *rows[len(pipelines) :]])

@@ -7,7 +7,8 @@ import click
 
 from tightrope.batch.setup import Setup
 from tightrope.cli.options import common_options
-from tightrope.reports.text import printable_lines
+from tightrope.cli.streams import OutputFile
+from tightrope.cli.terminal import print_lines
 
 
 @click.command()
@@ -17,7 +18,7 @@ from tightrope.reports.text import printable_lines
 @click.option(
     "--html",
     metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OutputFile(),
     help="Also write a page that draws the graph and its memory.",
 )
 @common_options
@@ -32,6 +33,9 @@ def command(source: str, as_json: bool, mermaid: bool, html: Path | None, setup:
     if html:
         html.write_text(plan.to_html(), encoding="utf-8", errors="backslashreplace")
     if as_json:
-        click.echo(json.dumps(plan.to_dict()))
+        text = json.dumps(plan.to_dict())
+    elif mermaid:
+        text = plan.to_mermaid()
     else:
-        click.echo(printable_lines(plan.to_mermaid() if mermaid else str(plan)))
+        text = str(plan)
+    print_lines(text.split("\n"))

@@ -4,7 +4,7 @@ import click
 
 from tightrope.batch.setup import Setup
 from tightrope.cli.options import common_options
-from tightrope.reports.text import printable
+from tightrope.cli.terminal import print_lines
 
 
 @click.command()
@@ -21,4 +21,4 @@ def command(source: str, setup: Setup) -> None:
     refresh(document)
     with setup.open(document) as pipeline:
         pipeline.plan()  # It prepares the cut variants too, which a smaller budget will want.
-        click.echo(f"{printable(source)}: ready")
+        print_lines([f"{source}: ready"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ import click
 
 from tightrope.batch.setup import Setup
 from tightrope.cli.options import common_options, split_pair
+from tightrope.cli.streams import OutputFile, reserve_stdout
 from tightrope.cli.terminal import erase_progress, progress
 from tightrope.reports.text import printable, printable_lines
 from tightrope.schemas.errors import TightropeError
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from tightrope.batch.sources import Inputs
     from tightrope.schemas.document import Document
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
+_FILE = OutputFile()
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -127,15 +128,15 @@ def command(source: str, setup: Setup, **given: Any) -> None:
         document.spec.inputs, call.arguments, call.named, call.list_file, call.every, bounded=bounded, avoided=call.draw
     )
 
+    stdout = reserve_stdout()
     writers: list[Writer] = [results] if results else []
     if call.as_json:
-        writers.append(JsonLines(sys.stdout.buffer))
+        writers.append(JsonLines(stdout.buffer))
     elif not results:
-        writers.append(Table(sys.stdout, inputs.longest_name))
-    shows_errors = not (call.as_json or results) and sys.stdout.isatty()
+        writers.append(Table(stdout, inputs.longest_name))
+    shows_errors = not (call.as_json or results) and stdout.isatty()
     faults: list[str] = []
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))  # What a Python node prints must stay out of the results.
         if call.address is None:
             finished = _here(stack, call, setup, document, inputs, results, faults)
         else:

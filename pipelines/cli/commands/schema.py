@@ -4,6 +4,8 @@ import json
 
 import click
 
+from tightrope.cli.streams import reserve_stdout
+
 
 @click.command()
 def command() -> None:
@@ -15,4 +17,5 @@ def command() -> None:
     """
     from tightrope.authoring.schema import pipeline_schema
 
-    click.echo(json.dumps(pipeline_schema(), indent=2))
+    results = reserve_stdout()  # Another package's op may print as it is imported.
+    click.echo(json.dumps(pipeline_schema(), indent=2), results)

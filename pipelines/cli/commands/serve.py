@@ -13,6 +13,7 @@ import click
 
 from tightrope.batch.setup import Setup
 from tightrope.cli.options import common_options
+from tightrope.cli.signals import exit_within, on_stop_signals
 from tightrope.schemas.errors import BudgetError, TightropeError, did_you_mean
 from tightrope.schemas.units import format_size, parse_size
 from tightrope.serving.limits import LEAST_REQUEST_MEMORY, Limits
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tightrope.schemas.document import Document
 
 _EXTRAS = {"serve": ("starlette", "uvicorn", "prometheus_client", "python_multipart"), "grpc": ("grpc",)}
+_EXIT_SECONDS = 2  # For work that cannot be interrupted, once nobody waits for it.
 _PORT = click.IntRange(0, 65535)
 
 
@@ -102,7 +104,9 @@ def command(
             pipelines = load_together(list(documents.values()), runtime, defaults, setup.calibrate)
         except BudgetError as error:
             raise limits.restated(error) from None
+        on_stop_signals(server.stop)
         status = server.run(dict(zip(documents, pipelines, strict=True)))
+        exit_within(_EXIT_SECONDS, status)
     sys.exit(status)
 
 
