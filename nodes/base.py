@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from tightrope.schemas.errors import did_you_mean
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.types import UNKNOWN, PhotoType, TensorType, Type
 from tightrope.schemas.values import type_of
@@ -46,29 +47,56 @@ class Context:
 
 
 class Mismatch(ValueError):
-    """A port was given a type that the op cannot take."""
+    """A port was given a type that the op cannot take.
 
-    def __init__(self, message: str, port: str | None = None) -> None:
-        super().__init__(message)
+    It reads "MESSAGE, INSTEAD; ADVICE". It is kept in parts, so that checking can add where the value came from.
+    """
+
+    def __init__(self, message: str, port: str | None = None, *, instead: str = "", advice: str = "") -> None:
+        self.need = message
         self.port = port
+        self.instead = instead  # What came instead, such as "not float32 [1, 3]".
+        self.advice = advice
+        super().__init__(self.sentence())
+
+    def sentence(self, origin: str = "") -> str:
+        """The whole sentence. `origin` is a clause that says which node gave what."""
+        text = self.need
+        if self.instead:
+            text += f", {self.instead}"
+        if origin:
+            text += f" ({origin})" if self.instead else f", but {origin}"
+        return f"{text}; {self.advice}" if self.advice else text
+
+
+class FrameWanted(Mismatch):
+    """A `contract` asks to be called again with a `frame`, though its `run` has no port of that name."""
+
+
+class UnknownModel(ValueError):
+    """A parameter names a model that `Context.models` does not have."""
+
+    def __init__(self, name: str, known: Iterable[str]) -> None:
+        super().__init__(f"there is no model {name!r}{did_you_mean(name, known)}")
+        self.name = name
 
 
 def expect(given: Type, kind: type[T], port: str | None = None) -> T:
-    """`given` as a `kind`. An unknown type passes, as the vaguest of that kind."""
+    """Return `given` if it is of this kind, or raise Mismatch. An unknown type passes, as the vaguest of the kind."""
     if isinstance(given, kind):
         return given
     if given == UNKNOWN:
         return kind()
-    hint = "; put a `decode` node before it" if isinstance(given, PhotoType) else ""
-    raise Mismatch(f"needs {kind()}{hint}", port)
+    advice = "put a `decode` node before it" if isinstance(given, PhotoType) else ""
+    raise Mismatch(f"needs {kind()}", port, advice=advice)
 
 
 class Op(BaseModel):
     """A host computation. Its fields are its parameters, and the parameters of `run` are its ports.
 
     `contract` takes a type for each port and gives a `Contract`, or raises `Mismatch`. It is called with vague types
-    when the pipeline is checked, and with exact ones to price a call. `run` takes a value for each port, must not
-    change them, and may be called from several threads at once. Any exception fails that item alone.
+    when the pipeline is checked, and with exact ones to estimate a call's memory. `run` takes a value for each port,
+    must not change them, and may be called from several threads at once. Any exception fails that item alone.
 
     A port named `frame` need not be wired: it gets the `Frame` of the image that the first port's value came from.
     """
@@ -95,7 +123,8 @@ class Op(BaseModel):
 
     def cost(self, *values: Any, **named: Any) -> int:
         """The bytes that `run` will allocate. Override it where that depends on more than the values' types."""
-        contract = self.contract(*map(type_of, values), **{port: type_of(each) for port, each in named.items()})
+        named_types = {port: type_of(value) for port, value in named.items()}
+        contract = self.contract(*map(type_of, values), **named_types)
         return contract.output.nbytes + contract.scratch_bytes
 
     def lower(self, *types: Any) -> Lowered | None:

@@ -59,7 +59,9 @@ class Labelled(Op):
             return written
         source = self.labels if isinstance(self.labels, str) else "`labels`"
         raise Mismatch(
-            f"the model scores {classes} classes, but {source} has {len(written)} names; give one for each class"
+            f"the model scores {classes} classes",
+            instead=f"but {source} has {len(written)} names",
+            advice="give one for each class",
         )
 
 

@@ -1,4 +1,4 @@
-"""Ops and functions by name. Only those that a pipeline names are imported."""
+"""Ops, kinds of input and functions by name. Only those that a pipeline names are imported."""
 
 from __future__ import annotations
 
@@ -12,16 +12,54 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tightrope.nodes import ops
+from pydantic import ValidationError
+
+from tightrope.nodes import inputs, ops
 from tightrope.nodes.base import Op
-from tightrope.schemas.errors import did_you_mean
+from tightrope.nodes.input_kind import InputKind
+from tightrope.schemas.errors import PipelineError, Problem, did_you_mean
+from tightrope.schemas.spec import InputSpec
+from tightrope.schemas.validation import problems_from
 
 _IMPORTING = threading.RLock()
 
 
 @cache
 def built_in_names() -> frozenset[str]:
+    """The names of the built-in ops, which are those of the files in ops/."""
     return frozenset(module.name for module in pkgutil.iter_modules(ops.__path__))
+
+
+@cache
+def input_kind_names() -> frozenset[str]:
+    """The names of the kinds of input, which are those of the files in inputs/."""
+    return frozenset(module.name for module in pkgutil.iter_modules(inputs.__path__))
+
+
+def _class_in(package: ModuleType, name: str, ending: str = "") -> Any:
+    """The class that a file is named after: center_crop.py holds CenterCrop."""
+    module = importlib.import_module(f"{package.__name__}.{name}")
+    class_name = name.title().replace("_", "") + ending
+    if not hasattr(module, class_name):
+        raise ValueError(f"{module.__file__} must define a class named {class_name}")
+    return getattr(module, class_name)
+
+
+def input_kind_class(name: str) -> type[InputKind]:
+    if name not in input_kind_names():
+        hint = did_you_mean(name.lower(), input_kind_names())
+        raise PipelineError(Problem(f"there is no kind of input {name!r}{hint}", ("type",)))
+    kind: type[InputKind] = _class_in(inputs, name, "Input")
+    return kind
+
+
+def input_kind(spec: InputSpec) -> InputKind:
+    """The kind that an input names, with its parameters. Raises PipelineError, with paths below the input's own."""
+    kind = input_kind_class(spec.type)
+    try:
+        return kind.model_validate(spec.parameters)
+    except ValidationError as error:
+        raise PipelineError(*problems_from(error, kind)) from None
 
 
 def installed_ops() -> dict[str, str]:
@@ -67,7 +105,7 @@ def import_object(target: str, find: Callable[[str], Path]) -> Any:
 def op_class(op: Any, find: Callable[[str], Path]) -> type[Op]:
     found = op
     if isinstance(op, str) and op in built_in_names():
-        found = getattr(importlib.import_module(f"{ops.__name__}.{op}"), op.title().replace("_", ""))
+        found = _class_in(ops, op)
     elif isinstance(op, str):
         target = op if ":" in op else installed_ops().get(op)
         if target is None:

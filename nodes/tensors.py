@@ -11,7 +11,7 @@ from tightrope.nodes.base import Mismatch, expect
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import RecordType, Shape, TensorType, Type, plain_shape
 from tightrope.schemas.units import KiB
-from tightrope.schemas.values import Array
+from tightrope.schemas.values import Array, Typed
 
 # What numpy takes for any call, whatever the sizes: array headers, and a buffer for each operand that it converts.
 NUMPY_BYTES = 256 * KiB
@@ -19,14 +19,14 @@ NUMPY_BYTES = 256 * KiB
 
 def expect_tensor(given: Type, port: str | None = None) -> TensorType:
     if isinstance(given, RecordType) and given.fields:
-        raise Mismatch(f"needs one tensor; pick it by name, as in NODE.{next(iter(given.fields))}", port)
+        raise Mismatch("needs one tensor", port, advice=f"pick it by name, as in NODE.{next(iter(given.fields))}")
     return expect(given, TensorType, port)
 
 
 def expect_scores(given: Type) -> TensorType:
     tensor = expect_tensor(given)
     if tensor.quantization:
-        raise Mismatch("needs real scores, not raw quantised ones: put a `dequantize` node before it")
+        raise Mismatch("needs real scores", instead="not raw quantised ones: put a `dequantize` node before it")
     return tensor
 
 
@@ -37,7 +37,7 @@ def element_count(tensor: TensorType) -> int:
 
 def check_axis(tensor: TensorType, axis: int) -> None:
     if tensor.shape is not None and not -len(tensor.shape) <= axis < len(tensor.shape):
-        raise Mismatch(f"{tensor} has no axis {axis}; axes count from 0, or back from -1")
+        raise Mismatch(f"{tensor} has no axis {axis}", advice="axes count from 0, or back from -1")
 
 
 def axis_or_last_long(axis: int | None, tensor: Array) -> int:
@@ -49,7 +49,7 @@ def last_axes(tensor: TensorType, rank: int, wanted: str, port: str | None = Non
     """The shape of one item's tensor, without any leading axes of 1."""
     shape = (None,) * rank if tensor.shape is None else tensor.shape
     if len(shape) < rank or any(dim not in (1, None) for dim in shape[:-rank]):
-        raise Mismatch(f"needs {wanted}, not {tensor}", port)
+        raise Mismatch(f"needs {wanted}", port, instead=f"not {tensor}")
     return shape[-rank:]
 
 
@@ -91,3 +91,28 @@ def best_first(scores: Array, most: int) -> Array:
         return np.argsort(-scores, kind="stable")
     contenders = np.flatnonzero(scores >= np.partition(scores, -most)[-most])
     return contenders[np.argsort(-scores[contenders], kind="stable")[:most]]
+
+
+def as_tensor(given: Any, dtype: str | None) -> Array:
+    """Any array-like value as a contiguous array in native byte order.
+
+    An array that is so already is borrowed, read-only. `dtype` applies only to values that have none, such as lists.
+    """
+    if isinstance(given, Typed) and not isinstance(given.type, TensorType):
+        raise InputError(f"needs a tensor, but got {given.type}")
+    try:
+        is_foreign = not hasattr(given, "__array__") and hasattr(given, "__dlpack__")
+        array = np.from_dlpack(given) if is_foreign else np.asarray(given)
+        if dtype and not hasattr(given, "dtype") and array.dtype.kind in "biuf":
+            if np.dtype(dtype).kind != "f" and not np.array_equal(array, array.astype(dtype)):
+                raise ValueError(f"its values do not fit {dtype}")
+            array = array.astype(dtype)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise InputError(f"cannot be read as a tensor: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"needs an array of numbers, or a .npy or .pb file, not {type(given).__name__}")
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        array = array.view()
+        array.flags.writeable = False
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")

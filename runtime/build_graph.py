@@ -1,22 +1,34 @@
-"""Checking a document against the real files that it names."""
+"""The reading that checking needs: models, ops' files, labels and state. checking/ gets it all as data."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tightrope.runtime.checking.check import check as check_graph
+from tightrope.nodes.base import Context, Op
+from tightrope.nodes.registry import input_kind, op_class
+from tightrope.nodes.tensor_files import read_tensor
+from tightrope.runtime.checking.check import CheckedGraph, check_document
+from tightrope.runtime.checking.resources import BindRequest, Outcome, Resources
 from tightrope.runtime.graph.steps import Graph
 from tightrope.runtime.models import remote, sources
 from tightrope.schemas.document import Document
-from tightrope.schemas.errors import PipelineError
+from tightrope.schemas.errors import KeyPath, PipelineError, Problem, TightropeError
 from tightrope.schemas.facts import Source
 from tightrope.schemas.signature import Signature
-from tightrope.schemas.spec import ModelSpec
-from tightrope.schemas.validation import problems_from
+from tightrope.schemas.spec import InitialFile, ModelSpec, NodeSpec
+from tightrope.schemas.validation import keys_of, problems_from
+from tightrope.schemas.values import Array
+
+T = TypeVar("T")
+Finder = Callable[[str], Path]
+
+# Keys that other tools have, and what this one calls them.
+_OTHER_WORDS = {"from": "in", "if": "when", "input": "in", "inputs": "in"}
 
 
 class Files:
@@ -39,11 +51,101 @@ class Files:
 
 
 def check(document: Document, files: Files | None = None) -> Graph:
-    """Raises PipelineError with every problem found."""
-    return check_graph(document, files or Files())
+    """Check a pipeline and give its graph. Raises PipelineError with every problem found."""
+    files = files or Files()
+    checking = check_document(document, _read_resources(document, files))
+    try:
+        request = next(checking)
+        while True:
+            request = checking.send(_attempt(files, request.folder, partial(_bind, request)))
+    except StopIteration as finished:
+        checked: CheckedGraph = finished.value
+    # A fingerprint takes the files in the order of the steps that read them.
+    files.found = dict.fromkeys([*checked.files, *files.found])
+    return checked.graph
+
+
+def _attempt(files: Files, folder: Path, read: Callable[[Finder], T]) -> Outcome[T]:
+    """Call `read` with a way to find files. A fault of the pipeline's becomes data, for the checker to report."""
+    found: list[Path] = []
+
+    def find(name: str) -> Path:
+        found.append(files.file(name, folder))
+        return found[-1]
+
+    try:
+        return Outcome(read(find), tuple(found))
+    except (ValueError, TightropeError) as error:
+        return Outcome(error)
+
+
+def _read_resources(document: Document, files: Files) -> Resources:
+    """Read all that a document and its includes name, as far as that does not depend on how they are wired."""
+    spec = document.spec
+
+    def attempt(read: Callable[[Finder], T]) -> Outcome[T]:
+        return _attempt(files, document.folder, read)
+
+    def source_of(name: str) -> Outcome[Source]:
+        return attempt(lambda _: files.model(name, spec.models[name], document.folder))
+
+    return Resources(
+        inputs={
+            name: input_kind(given) for name, given in spec.inputs.items() if ("inputs", name) not in document.broken
+        },
+        models={name: source_of(name) for name in spec.models if ("models", name) not in document.broken},
+        state_files={
+            name: attempt(partial(_read_state_file, state.initial))
+            for name, state in spec.state.items()
+            if isinstance(state.initial, InitialFile)
+        },
+        ops={path: attempt(partial(_make_op, node)) for path, node in _op_nodes(document, spec.nodes, ())},
+        includes={path: _read_resources(included, files) for path, included in document.includes.items()},
+    )
+
+
+def _op_nodes(document: Document, nodes: Mapping[str, NodeSpec], block: KeyPath) -> Iterator[tuple[KeyPath, NodeSpec]]:
+    """Each node that names an op, with its key path, at any depth."""
+    for name, node in nodes.items():
+        path = (*block, "nodes", name)
+        if path in document.broken or path in document.includes:
+            continue
+        if node.for_each is not None:
+            yield from _op_nodes(document, node.nodes, path)
+        elif node.op is not None:
+            yield path, node
+
+
+def _read_state_file(initial: InitialFile, find: Finder) -> Array:
+    return read_tensor(find(initial.file))
+
+
+def _make_op(node: NodeSpec, find: Finder) -> Op:
+    """The op that a node names, with its parameters. This imports the op's file."""
+    if isinstance(node.op, Op):
+        if node.parameters:
+            key = next(iter(node.parameters))
+            raise PipelineError(Problem("this op is already made, so give its parameters to its class", (key,)))
+        return node.op
+    try:
+        kind = op_class(node.op, find)
+    except ValueError as error:
+        raise PipelineError(Problem(str(error), ("op",))) from None
+    try:
+        return kind.model_validate(node.parameters)
+    except ValidationError as error:
+        for key, meant in _OTHER_WORDS.items():
+            if key in node.parameters and key not in keys_of(kind):
+                raise PipelineError(Problem(f"unknown key {key!r}; did you mean {meant!r}?", (key,))) from None
+        raise PipelineError(*problems_from(error, kind)) from None
+
+
+def _bind(request: BindRequest, find: Finder) -> Op:
+    return request.op.bind(Context(find, request.models, request.upstream, request.given))
 
 
 def documents_in(document: Document) -> Iterator[Document]:
+    """The document, and all that it includes at any depth."""
     yield document
     for included in document.includes.values():
         yield from documents_in(included)
@@ -51,7 +153,7 @@ def documents_in(document: Document) -> Iterator[Document]:
 
 def refresh(document: Document) -> None:
     """Ask the hub again what each reference points to."""
-    paths = (spec.path or "" for each in documents_in(document) for spec in each.spec.models.values())
+    paths = (spec.path or "" for part in documents_in(document) for spec in part.spec.models.values())
     for reference in dict.fromkeys(path for path in paths if path.startswith(remote.HUB)):
         remote.fetch_model(reference, refresh=True)
 

@@ -60,11 +60,16 @@ class Busy(TightropeError):
     """The queue is full. Try again when some work has finished."""
 
 
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known name that `word` is most likely a misspelling of, if any is close."""
+    return next(iter(difflib.get_close_matches(word, sorted(known), n=1)), None)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown name: the nearest known one, or else the choices."""
     choices = sorted(known)
-    if near := difflib.get_close_matches(word, choices, n=1):
-        return f"; did you mean {near[0]!r}?"
+    if near := nearest(word, choices):
+        return f"; did you mean {near!r}?"
     if not choices:
         return ""
     return f"; the choices are {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}"

@@ -83,11 +83,15 @@ Outputs = Annotated[dict[str, Reference], BeforeValidator(_name_outputs), Field(
 
 
 class InputSpec(_Spec):
-    type: Literal["image", "tensor", "text"]
+    """An input. Its other keys are the parameters of its kind, which checks them when the pipeline is loaded."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    """The name of a kind of input, such as image, tensor or text."""
+    # These belong to the image and tensor kinds. They are fields here because programs read them as attributes.
     max_pixels: PositiveInt | None = None
-    """Plan for images this large, and refuse larger ones."""
     shape: tuple[FreeAxis, ...] | None = None
-    """A tensor's shape; null, -1 or "?" for an axis that varies."""
     dtype: DType | None = None
 
     @model_validator(mode="before")
@@ -95,13 +99,10 @@ class InputSpec(_Spec):
     def _from_type(cls, given: Any) -> Any:
         return {"type": given} if isinstance(given, str) else given
 
-    @model_validator(mode="after")
-    def _fits_type(self) -> Self:
-        if self.type != "tensor" and (self.shape is not None or self.dtype):
-            raise ValueError("only a tensor input has `shape` and `dtype`")
-        if self.type != "image" and self.max_pixels:
-            raise ValueError("only an image input has `max_pixels`")
-        return self
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The keys that were given, besides `type`."""
+        return {key: value for key, value in self if key != "type" and value is not None}
 
 
 def is_model_data(source: Any) -> bool:

@@ -110,6 +110,14 @@ class ImageType(Type):
 
 
 @dataclass(frozen=True, slots=True)
+class ImageArrayType(Type):
+    """A bare array that its op promises is a picture. Checking adds the step that makes an image of it."""
+
+    def __str__(self) -> str:
+        return "an image's pixels"
+
+
+@dataclass(frozen=True, slots=True)
 class FrameType(Type):
     """Where an image's pixels lie in the upright original."""
 

@@ -127,7 +127,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_ops_page_is_current():
-    assert read(ops_page.PAGE) == ops_page.text(), "run `python tests/support/ops_page.py`"
+    assert read(ops_page.PAGE) == ops_page.text(), "refresh it with `./dev python tests/support/ops_page.py`"
 
 
 def test_every_key_of_the_file_is_described():

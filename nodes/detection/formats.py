@@ -76,12 +76,12 @@ class Yunet(Format):
             for kind, width in _YUNET_WIDTHS.items():
                 name = f"{kind}_{stride}"
                 if name not in fields:
-                    raise Mismatch(f"needs all of YuNet's outputs, but {boxes} has no {name}")
+                    raise Mismatch("needs all of YuNet's outputs", instead=f"but {boxes} has no {name}")
                 wanted = f"{name} as [1, cells, {width}]"
                 cells, columns = last_axes(expect_tensor(fields[name]), 2, wanted)
                 counts |= {cells} - {None}
                 if columns not in (width, None) or len(counts) > 1:
-                    raise Mismatch(f"needs {wanted}, not {fields[name]}")
+                    raise Mismatch(f"needs {wanted}", instead=f"not {fields[name]}")
             total = None if total is None or not counts else total + (counts.pop() or 0)
         return Extent(total, 1)
 
@@ -104,7 +104,7 @@ class Boxes(Format):
         wanted = "boxes [1, candidates, 4]"
         candidates, width = last_axes(corners, 2, wanted, "boxes")
         if width not in (4, None):
-            raise Mismatch(f"needs {wanted}, not {corners}", "boxes")
+            raise Mismatch(f"needs {wanted}", "boxes", instead=f"not {corners}")
         if corners.shape is None or table.shape is None:
             return Extent(candidates, None)
         wanted = f"a score, or a row of scores, for each box of {corners}"
@@ -113,7 +113,7 @@ class Boxes(Format):
         else:
             rows, classes = last_axes(table, 2, wanted, "scores")
         if classes == 0 or (None not in (rows, candidates) and rows != candidates):
-            raise Mismatch(f"needs {wanted}, not {table}", "scores")
+            raise Mismatch(f"needs {wanted}", "scores", instead=f"not {table}")
         return Extent(rows if candidates is None else candidates, classes)
 
     def decode(self, boxes: Any, scores: Any, frame: Frame | None) -> Candidates:
@@ -139,13 +139,13 @@ FORMATS: dict[str, Format] = {"yolox": Yolox(), "yolov8": Yolov8(), "detr": Detr
 
 def _alone(output: Type, scores: Type | None) -> Type:
     if scores is not None:
-        raise Mismatch("this format takes the model's whole output; write `in: NODE`, with no ports", "scores")
+        raise Mismatch("this format takes the model's whole output", "scores", advice="write `in: NODE`, with no ports")
     return output
 
 
 def _classes_after(others: int, width: Dim, wanted: str, given: Type) -> Dim:
     if width is not None and width <= others:
-        raise Mismatch(f"needs {wanted}, not {given}")
+        raise Mismatch(f"needs {wanted}", instead=f"not {given}")
     return None if width is None else width - others
 
 
@@ -156,7 +156,9 @@ def _pick_pair(outputs: Mapping[str, T]) -> tuple[T, T]:
     boxes, scores = named(["box"]), named(["score", "logit", "conf"])
     if len(boxes) != 1 or len(scores) != 1:
         among = f" among {', '.join(outputs)}" if outputs else ""
-        raise Mismatch(f"finds no boxes and scores{among}; name them, as `in: {{boxes: NODE.A, scores: NODE.B}}`")
+        raise Mismatch(
+            f"finds no boxes and scores{among}", advice="name them, as `in: {boxes: NODE.A, scores: NODE.B}`"
+        )
     return boxes[0], scores[0]
 
 

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, WrapValidator
 
-from tightrope.nodes.base import Context
-from tightrope.schemas.errors import did_you_mean
+from tightrope.nodes.base import Context, UnknownModel
 
 
 def one_of(forms: str) -> WrapValidator:
@@ -48,7 +47,7 @@ def resolve(size: int | tuple[int, int] | Like, context: Context) -> tuple[int, 
     if not isinstance(size, Like):
         return sides(size)
     if size.like not in context.models:
-        raise ValueError(f"there is no model {size.like!r}{did_you_mean(size.like, context.models)}")
+        raise UnknownModel(size.like, context.models)
     inputs = context.models[size.like].inputs
     # Rank 4 first, so that a mask [1, height, width] is not taken for the image.
     shapes = sorted((each.shape for each in inputs.values() if each.shape), key=len, reverse=True)

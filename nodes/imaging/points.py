@@ -14,7 +14,7 @@ from tightrope.schemas.values import Array
 
 def expect_coordinates(given: Type, port: str, fields: tuple[str, ...], forms: str) -> None:
     if isinstance(given, ListType) and isinstance(given.element, RecordType):
-        raise Mismatch(f"needs {forms}; use `for_each` to take a list's elements one at a time", port)
+        raise Mismatch(f"needs {forms}", port, advice="use `for_each` to take a list's elements one at a time")
     if isinstance(given, RecordType):
         fits = not given.fields or any(name in given.fields for name in fields)
     else:

@@ -1,1 +1,1 @@
-"""The kinds of input that a pipeline can take."""
+"""The kinds of input, one a file. `type: image` in a pipeline is the class `ImageInput` in image.py, and so on."""

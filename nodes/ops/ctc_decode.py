@@ -49,8 +49,9 @@ class CtcDecode(Op):
         characters = len(self._alphabet) - 2
         if classes is not None and classes not in (characters + 1, characters + 2):
             raise Mismatch(
-                f"the model scores {classes} classes, but there are {characters} characters; "
-                f"besides the blank it needs {classes - 1}, or {classes - 2} without the space"
+                f"the model scores {classes} classes",
+                instead=f"but there are {characters} characters",
+                advice=f"besides the blank it needs {classes - 1}, or {classes - 2} without the space",
             )
         piece = TensorType(tensor.dtype, (min(steps or 1, _STEPS_AT_ONCE), classes))
         return Contract(_LINE, NUMPY_BYTES + 24 * element_count(piece) + _SCRATCH_PER_STEP * (steps or 1))

@@ -46,14 +46,17 @@ class Dequantize(Op):
     def contract(self, tensor: Type) -> Contract:
         given = expect_tensor(tensor)
         if given.dtype and "int" not in given.dtype:
-            raise Mismatch(f"needs quantised integers, not {given}; `cast` changes the type of other tensors")
+            raise Mismatch(
+                "needs quantised integers", instead=f"not {given}", advice="`cast` changes the type of other tensors"
+            )
         channels = max(np.size(self.scale or 1), np.size(self.zero_point))
         if channels > 1:
             check_axis(given, self.axis)
             if given.shape and given.shape[self.axis] not in (channels, None):
                 raise Mismatch(
-                    f"has numbers for {channels} channels, but axis {self.axis} of {given} has "
-                    f"{given.shape[self.axis]}; set `axis` to the channels' axis"
+                    f"has numbers for {channels} channels",
+                    instead=f"but axis {self.axis} of {given} has {given.shape[self.axis]}",
+                    advice="set `axis` to the channels' axis",
                 )
         return Contract(TensorType("float32", given.shape), NUMPY_BYTES + 16 * channels)
 

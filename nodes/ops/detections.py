@@ -116,7 +116,7 @@ class Detections(Labelled):
             return rows, classes
         chosen = self._chosen_classes(names, scores.shape[1])
         if first and chosen == [0]:
-            raise Mismatch("class 0 is the background, so `classes` keeps nothing; count from 1")
+            raise Mismatch("class 0 is the background, so `classes` keeps nothing", advice="count from 1")
         wanted = np.isin(classes, chosen)
         return rows[wanted], classes[wanted]
 
@@ -154,7 +154,7 @@ class Detections(Labelled):
                 advice = did_you_mean(each, set(names)) or "; give `labels`, or use indexes"
                 raise Mismatch(f"`classes` has {each!r}, which is no class's name{advice}")
             if isinstance(each, int) and count is not None and each >= count:
-                raise Mismatch(f"`classes` has {each}, but the model's classes are 0 to {count - 1}")
+                raise Mismatch(f"`classes` has {each}", instead=f"but the model's classes are 0 to {count - 1}")
         wanted = set(self.classes or ())
         by_name = [index for index, name in enumerate(names) if name in wanted]
         return by_name + [each for each in wanted if isinstance(each, int)]

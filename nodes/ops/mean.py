@@ -78,11 +78,11 @@ class Mean(Op):
         if len(tensors) < 2:
             raise Mismatch("needs several tensors, as `in: [a, b]`, or an `axis` to average one tensor along")
         if self.weights and len(self.weights) != len(tensors):
-            raise Mismatch(f"has {len(self.weights)} weights for {len(tensors)} tensors; give one for each")
+            raise Mismatch(f"has {len(self.weights)} weights for {len(tensors)} tensors", advice="give one for each")
         shape = None
         for tensor in tensors:
             if not TensorType(shape=shape).agrees_with(tensor):
-                raise Mismatch(f"needs tensors of one shape, not {TensorType(shape=shape)} and {tensor}")
+                raise Mismatch("needs tensors of one shape", instead=f"not {TensorType(shape=shape)} and {tensor}")
             if tensor.shape is not None:
                 shape = tuple(b if a is None else a for a, b in zip(shape or tensor.shape, tensor.shape, strict=True))
         dtypes = {float_name(tensor.dtype) for tensor in tensors}
@@ -92,7 +92,11 @@ class Mean(Op):
 
 def _along(tensors: Sequence[TensorType], axis: int) -> TensorType:
     if len(tensors) != 1:
-        raise Mismatch(f"`axis` is for one tensor, not {len(tensors)}; leave it out to average them with each other")
+        raise Mismatch(
+            "`axis` is for one tensor",
+            instead=f"not {len(tensors)}",
+            advice="leave it out to average them with each other",
+        )
     check_axis(tensors[0], axis)
     shape = tensors[0].shape
     if shape is not None:

@@ -27,12 +27,12 @@ class MeanPool(Op):
         states = expect_tensor(hidden, "hidden")
         shape = (None, None, None) if states.shape is None else states.shape
         if len(shape) != 3:
-            raise Mismatch(f"needs hidden states [1, tokens, width], not {states}", "hidden")
+            raise Mismatch("needs hidden states [1, tokens, width]", "hidden", instead=f"not {states}")
         if isinstance(mask, RecordType):
             mask = mask.fields.get(_MASK_FIELD, mask)
         tokens = TensorType(shape=shape[:2])
         if not expect_tensor(mask or UNKNOWN, "mask").agrees_with(tokens):
-            raise Mismatch(f"needs a mask with one number for each token of {states}, not {mask}", "mask")
+            raise Mismatch(f"needs a mask with one number for each token of {states}", "mask", instead=f"not {mask}")
         output = TensorType(float_name(states.dtype), (shape[0], shape[2]))
         return Contract(output, NUMPY_BYTES + 24 * element_count(output) + element_count(tokens))
 

@@ -20,7 +20,7 @@ class Nv12(Op):
         given = expect(image, ImageType)
         height, width = given.height, given.width
         if (height or 0) % 2 or (width or 0) % 2:
-            raise Mismatch("needs an image whose sides are even; resize it with `multiple: 2`")
+            raise Mismatch("needs an image whose sides are even", advice="resize it with `multiple: 2`")
         y = TensorType("uint8", (1, height, width, 1))
         uv = TensorType("uint8", (1, height and height // 2, width and width // 2, 2))
         return Contract(RecordType({"y": y, "uv": uv}), given.nbytes // 2 + NUMPY_BYTES)

@@ -99,7 +99,9 @@ class Pad(Op):
             return self.widths[0] if len(self.widths) == 1 else None
         if width > (widest := max(self.widths)):
             raise Mismatch(
-                f"needs a width of at most {widest}, not {width}; add to `widths`, or resize with `max_width`"
+                f"needs a width of at most {widest}",
+                instead=f"not {width}",
+                advice="add to `widths`, or resize with `max_width`",
             )
         return min(each for each in self.widths if each >= width)
 

@@ -13,7 +13,7 @@ from tightrope.nodes.registry import import_object
 from tightrope.schemas.dtypes import DType
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.spec import FreeAxis
-from tightrope.schemas.types import UNKNOWN, ListType, NumberType, PhotoType, TensorType, TextType, Type
+from tightrope.schemas.types import UNKNOWN, ImageArrayType, ListType, NumberType, PhotoType, TensorType, TextType, Type
 from tightrope.schemas.units import parse_size
 from tightrope.schemas.values import Image, Record, type_of
 
@@ -68,7 +68,8 @@ class Python(Op):
             pass  # Some built-in functions have no signature.
         except TypeError as error:
             raise Mismatch(f"cannot call {self.call} with this `in` and `with`: {error}") from None
-        return Contract(self._promised(), self.memory + self._promised().nbytes)
+        is_image = self.returns is not None and self.returns.type == "image"
+        return Contract(ImageArrayType() if is_image else self._promised(), self.memory + self._promised().nbytes)
 
     def cost(self, *values: Any, **named: Any) -> int:
         return self.memory + 2 * self._promised().nbytes

@@ -103,7 +103,11 @@ def _count_classes(scores: TensorType) -> int | None:
         return None
     long_axes = [dim for dim in scores.shape if dim not in (1, None)]
     if len(long_axes) > 1:
-        raise Mismatch(f"needs one row of scores, such as [1, 1000], not {scores}; a `mean` node can join the rows")
+        raise Mismatch(
+            "needs one row of scores, such as [1, 1000]",
+            instead=f"not {scores}",
+            advice="a `mean` node can join the rows",
+        )
     if long_axes:
         return long_axes[0]
     return None if None in scores.shape else 1

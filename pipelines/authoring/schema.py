@@ -9,6 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from tightrope.authoring.catalogue import all_ops
+from tightrope.nodes.registry import input_kind_class, input_kind_names
 from tightrope.schemas.spec import PipelineSpec
 
 _SCALAR = {"type": ["string", "number"]}
@@ -36,15 +37,20 @@ class _AsWritten(GenerateJsonSchema):
 
 def pipeline_schema() -> dict[str, Any]:
     ops = all_ops()
-    models = [(each, "validation") for each in (PipelineSpec, *ops.values())]
+    kinds = {name: input_kind_class(name) for name in sorted(input_kind_names())}
+    models = [(model, "validation") for model in (PipelineSpec, *ops.values(), *kinds.values())]
     references, whole = models_json_schema(models, schema_generator=_AsWritten)  # type: ignore[arg-type]
     definitions = whole["$defs"]
 
     def name_of(model: Any) -> str:
         return str(references[model, "validation"]["$ref"]).rpartition("/")[2]
 
-    given = definitions["InputSpec"]
-    definitions["InputSpec"] = {"anyOf": [given["properties"]["type"], given]}
+    for name, kind in kinds.items():
+        long_form = definitions[name_of(kind)]
+        long_form["properties"]["type"] = {"const": name}
+        long_form["required"] = ["type", *long_form.get("required", ())]
+    long_forms = [references[kind, "validation"] for kind in kinds.values()]
+    definitions["InputSpec"] = {"anyOf": [{"enum": list(kinds)}, *long_forms]}
     model = definitions["ModelSpec"]
     del model["properties"]["data"], model["properties"]["cache"]
     definitions["ModelSpec"] = {"anyOf": [{"type": ["string", "null"]}, model]}

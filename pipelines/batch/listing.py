@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 
-from tightrope.nodes.inputs.listing import Entry
+from tightrope.nodes.listing import Entry
 from tightrope.schemas.errors import InputError
 
 _LONGEST_LINE = 1 << 17

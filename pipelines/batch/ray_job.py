@@ -21,7 +21,7 @@ from tightrope.batch.sources import Inputs, Reader
 from tightrope.distributed.actor import resources
 from tightrope.distributed.cluster import LOCAL, actors_that_fit, connected
 from tightrope.loading.extra_outputs import showing
-from tightrope.nodes.inputs.listing import Entry
+from tightrope.nodes.listing import Entry
 from tightrope.pipeline import Pipeline
 from tightrope.runtime.build_graph import check
 from tightrope.schemas.document import Document

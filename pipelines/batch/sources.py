@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import click
 
 from tightrope.batch.listing import Listing, lines_of, path_on
-from tightrope.nodes.imaging import video
-from tightrope.nodes.inputs.listing import SUFFIXES, Entry, files_in, text_in
+from tightrope.nodes.input_kind import InputKind
+from tightrope.nodes.listing import Entry, files_in
+from tightrope.nodes.registry import input_kind
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
 from tightrope.schemas.spec import InputSpec
 
@@ -48,10 +49,10 @@ class Item(NamedTuple):
 class Reader:
     """Turns an entry into its items. It pickles, so that another machine can do that."""
 
-    kinds: Mapping[str, str]
+    kinds: Mapping[str, InputKind]
     free: str | None  # The input that entries feed.
     named: Mapping[str, str]
-    fixed: Mapping[str, str]  # The named inputs, as read.
+    fixed: Mapping[str, Any]  # The named inputs, as read.
     every: int
     decoder_room: int | None  # For videos that were not known in time to make room for them.
 
@@ -65,21 +66,22 @@ class Reader:
             elif self.is_video(entry):
                 yield from self._frames(self.free, name, number)
             else:
-                yield Item(Label(name), {**self.fixed, self.free: _read(self.kinds[self.free], name)})
+                yield Item(Label(name), {**self.fixed, self.free: self.kinds[self.free].from_argument(name)})
         except TightropeError as failure:
             yield Item(Label(name), failure)
 
     def is_video(self, entry: Entry) -> bool:
-        return self.free is not None and _is_video(self.kinds[self.free], entry.name)
+        return self.free is not None and self.kinds[self.free].is_recording(entry.name)
 
     def _frames(self, input_name: str, path: str, number: int) -> Iterator[Item]:
-        if self.decoder_room is not None and video.decoder_bytes(path) > self.decoder_room:
+        kind = self.kinds[input_name]
+        if self.decoder_room is not None and kind.decoder_bytes(path) > self.decoder_room:
             raise InputError(
                 f"{path} came through a pipe, after the budget was shared out with no room to decode it; "
                 "name a video as INPUT, or in a list that is a file"
             )
-        for frame in video.frames(path, self.every):
-            yield Item(Label(path, frame.number, frame.time), {**self.fixed, input_name: frame.pixels}, number)
+        for frame in kind.excerpts(path, self.every):
+            yield Item(Label(path, frame.number, frame.time), {**self.fixed, input_name: frame.value}, number)
 
 
 class Inputs:
@@ -100,13 +102,13 @@ class Inputs:
         for name in named:
             if name not in specs:
                 raise click.UsageError(f"the pipeline has no input {name!r}{did_you_mean(name, specs)}")
-        self._kinds: dict[str, str] = {name: spec.type for name, spec in specs.items()}
+        self._kinds = {name: input_kind(spec) for name, spec in specs.items()}
         self._avoided = avoided
         if not arguments and list_file is None:
             arguments, named = self._lend_one(named)
         free = _free_input(specs, named, given=bool(arguments) or list_file is not None)
-        fixed = {name: _read(self._kinds[name], value) for name, value in named.items()}
-        self._kind = self._kinds[free] if free else ""
+        fixed = {name: self._kinds[name].from_argument(value) for name, value in named.items()}
+        self._kind = self._kinds[free or next(iter(specs))]
         self.settings = {"--every": every, "--input": dict(named)}  # What shapes the items besides their names.
 
         self._piped: Iterable[Entry] | None = None
@@ -139,8 +141,8 @@ class Inputs:
     def _lend_one(self, named: Mapping[str, str]) -> tuple[Sequence[str], Mapping[str, str]]:
         """With no INPUT, a sole `--input`, or one that holds many items, takes its place."""
         for name, value in named.items() if len(named) == len(self._kinds) else ():
-            is_folder = self._kinds[name] != "text" and os.path.isdir(value)
-            if len(named) == 1 or is_folder or _is_video(self._kinds[name], value):
+            is_folder = self._kinds[name].arguments_are_paths and os.path.isdir(value)
+            if len(named) == 1 or is_folder or self._kinds[name].is_recording(value):
                 return [value], {other: each for other, each in named.items() if other != name}
         return (), named
 
@@ -149,11 +151,11 @@ class Inputs:
         for name, _ in self._listing:
             count += 1
             self.longest_name = max(self.longest_name, len(name))
-            if _is_video(self._kind, name):
+            if self._kind.is_recording(name):
                 videos += 1
                 self.longest_name = max(self.longest_name, len(str(Label(name, 99_999))))
                 with suppress(TightropeError):  # It fails again in its turn, as one item.
-                    self.set_aside = max(self.set_aside, video.decoder_bytes(name))
+                    self.set_aside = max(self.set_aside, self._kind.decoder_bytes(name))
         if not count and not self._piped:
             raise InputError(_EMPTY)
         self.count = None if videos or self._piped else count
@@ -165,28 +167,17 @@ class Inputs:
     def _listed_in(self, list_file: str) -> Iterator[Entry]:
         for line in lines_of(list_file):
             try:
-                yield from [Entry(line)] if self._kind == "text" else self._entries([path_on(line)])
+                yield from self._entries([path_on(line)]) if self._kind.arguments_are_paths else [Entry(line)]
             except InputError as error:
                 yield Entry(path_on(line), str(error))
 
     def _in_folder(self, folder: str) -> Iterator[Entry]:
         kind = self._kind
-        found = files_in(
-            folder, lambda path: path.lower().endswith(SUFFIXES[kind]) or _is_video(kind, path), self._avoided
-        )
+        found = files_in(folder, lambda path: kind.has_suffix(path) or kind.is_recording(path), self._avoided)
         if (first := next(found, None)) is None:
-            wanted = "images or videos" if kind == "image" else f"{' or '.join(SUFFIXES[kind])} files"
+            wanted = " or ".join(filter(None, (kind.describe_files(), kind.recording_noun)))
             raise InputError(f"the folder {folder} holds no {wanted}")
         return chain([first], found)
-
-
-def _is_video(kind: str, path: str) -> bool:
-    return kind == "image" and video.is_video(path)
-
-
-def _read(kind: str, value: str) -> str:
-    """The pipeline reads images and tensors itself, but takes any string for a text input as the text."""
-    return text_in(value) if kind == "text" and os.path.isfile(value) else value
 
 
 def _free_input(specs: Mapping[str, InputSpec], named: Mapping[str, str], *, given: bool) -> str | None:

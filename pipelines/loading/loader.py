@@ -15,6 +15,7 @@ from tightrope.loading.files import find_pipeline
 from tightrope.loading.overrides import NoSuchKey, as_written, override
 from tightrope.loading.partial_spec import validate
 from tightrope.loading.yaml_file import YamlFile, read_yaml
+from tightrope.nodes.registry import input_kind
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, PipelineError, Problem
 from tightrope.schemas.spec import Location, NodeSpec, PipelineSpec
@@ -101,6 +102,13 @@ class _Loader:
         problems += (replace(fault, where=locate(fault.path)) for fault in faults)
         if spec is None:
             raise PipelineError(*problems)
+        for input_name, given in spec.inputs.items():
+            try:
+                input_kind(given)
+            except PipelineError as error:
+                broken.add(("inputs", input_name))
+                paths = ((fault, ("inputs", input_name, *fault.path)) for fault in error.problems)
+                problems += (Problem(fault.message, path, locate(path)) for fault, path in paths)
 
         name, folder = (Path(file.name).stem, Path(file.name).parent) if file else ("pipeline", Path())
         includes = {}

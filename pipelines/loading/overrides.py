@@ -104,7 +104,7 @@ def _next_key(container: Mapping[Any, Any], path: KeyPath, parts: Sequence[str])
     spec, owner = _spec_at(path), _spec_at(path[:-1]) if path else None
     if owner and path[-1] in ("inputs", "models", "state", "nodes"):
         raise NoSuchKey(f"{_dotted(path)} has no {parts[0]!r}{did_you_mean(parts[0], existing)}")
-    if spec and spec is not NodeSpec and parts[0] not in keys_of(spec):
+    if spec and spec not in (NodeSpec, InputSpec) and parts[0] not in keys_of(spec):
         raise NoSuchKey(f"unknown key {parts[0]!r}{did_you_mean(parts[0], keys_of(spec))}")
     return (".".join(parts), ()) if owner and path[-1] in _FLAT else (parts[0], parts[1:])
 

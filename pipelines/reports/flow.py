@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tightrope.nodes.control_ops import AsImage, Choose, FrameOf, Holds, IsNull, Pack
-from tightrope.nodes.intake import Intake
+from tightrope.nodes.input_kind import InputKind
 from tightrope.runtime.checking.scope import type_at
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Step
 from tightrope.schemas.facts import HOST
@@ -78,7 +78,7 @@ class _Tracer:
         if isinstance(step, Copy):
             device = HOST if step.to_host else step.backend[1]
             return "copy", device, f"{gives}; {step.reason}"
-        if isinstance(step.op, Intake):
+        if isinstance(step.op, InputKind):
             return "input", HOST, f"input: {'an image' if isinstance(gives, PhotoType) else gives}"
         if any(state.current == step.output for state in graph.states):
             return "state", HOST, f"state: {gives}"

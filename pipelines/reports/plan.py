@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from tightrope.nodes.imaging.photo import MAX_PIXELS
-from tightrope.nodes.intake import TakeImage
+from tightrope.nodes.inputs.image import ImageInput
 from tightrope.reports.flow import NodeReport, nodes_of
 from tightrope.reports.pictures.mermaid import flowchart
 from tightrope.reports.pictures.page import fragment, page
@@ -237,7 +237,7 @@ def _dominant(plan: Plan, layout: RuntimePlan) -> str:
 
 
 def _largest_image(plan: Plan, layout: RuntimePlan) -> int | None:
-    intakes = [step for step in plan.graph.steps if isinstance(step, Call) and isinstance(step.op, TakeImage)]
+    intakes = [step for step in plan.graph.steps if isinstance(step, Call) and isinstance(step.op, ImageInput)]
     if not intakes:
         return None
     room = layout.budgets[HOST].capacity - firm_bytes(layout, HOST)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tightrope.schemas.types import PhotoType, TensorType, Type
+from tightrope.nodes.input_kind import InputKind, WireForm
 from tightrope.serving.messages import InferenceRequest, Scheduling
 from tightrope.serving.rest import JSON_LENGTH
 from tightrope.serving.served import Served
@@ -93,7 +93,8 @@ def _paths_of(served: Served) -> dict[str, _Schema]:
     }
 
 
-def _part(kind: Type) -> _Schema:
-    if isinstance(kind, TensorType):
-        return _FILE | {"description": f"A .npy file of {kind}."}
-    return _FILE | {"description": "An image file."} if isinstance(kind, PhotoType) else _TEXT
+def _part(kind: InputKind) -> _Schema:
+    if kind.wire_form is WireForm.TEXT:
+        return _TEXT
+    file = "A .npy file" if kind.wire_form is WireForm.TENSOR else "A file"
+    return _FILE | {"description": f"{file} of {kind.describe()}."}

@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tightrope.nodes.intake import Intake
 from tightrope.pipeline import Pipeline
 from tightrope.runtime.checking.scope import type_at
-from tightrope.runtime.graph.steps import Call
 from tightrope.runtime.planning.fit import output_bytes
 from tightrope.schemas.errors import did_you_mean
 from tightrope.serving.allowance import Lease
@@ -26,8 +24,7 @@ class Served:
         self.pipeline = pipeline
         plan = pipeline._program.plan
         graph = plan.graph
-        intakes = {s.name: s.op.example() for s in graph.steps if isinstance(s, Call) and isinstance(s.op, Intake)}
-        self.inputs = {name: intakes[name] for name in graph.inputs}
+        self.inputs = graph.input_kinds
         self.outputs = {name: type_at(graph.types[read.slot], read.path) for name, read in graph.outputs.items()}
         self.answer_bytes = output_bytes(plan.priced)
         self.state_bytes = sum(state.type.nbytes for state in graph.states)
@@ -37,7 +34,7 @@ class Served:
             "name": self.name,
             "versions": [VERSION],
             "platform": "tightrope",
-            "inputs": [described(*each) for each in self.inputs.items()],
+            "inputs": [described(name, kind.wire_type()) for name, kind in self.inputs.items()],
             "outputs": [described(*each) for each in self.outputs.items()],
         }
 

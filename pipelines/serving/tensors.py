@@ -1,6 +1,6 @@
 """The protocol's tensors, to and from a pipeline's values.
 
-A pipeline takes a `str` given to an image or tensor input for a path. So these get only bytes and arrays from here.
+A pipeline takes a `str` given to any input but text for a path. So these get only bytes and arrays from here.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from tightrope.json_text import json_pieces
-from tightrope.nodes.inputs.listing import MOST_TEXT_BYTES
+from tightrope.nodes.input_kind import InputKind, WireForm
+from tightrope.nodes.inputs.text import MOST_TEXT_BYTES
 from tightrope.schemas.dtypes import DTYPES
-from tightrope.schemas.types import ImageType, PhotoType, TensorType, Type
+from tightrope.schemas.types import ImageType, TensorType, Type
 from tightrope.schemas.units import format_size
 from tightrope.schemas.values import Array
 from tightrope.serving.allowance import Lease
@@ -45,35 +46,35 @@ def described(name: str, kind: Type) -> dict[str, Any]:
     return {"name": name, "datatype": _DATATYPES.get(kind.dtype or "", "FP32"), "shape": shape}
 
 
-def value_of(tensor: RequestInput, raw: memoryview | None, kind: Type, lease: Lease) -> bytes | str | Array:
+def value_of(tensor: RequestInput, raw: memoryview | None, kind: InputKind, lease: Lease) -> bytes | str | Array:
     """From `raw` if there is any, and else from the tensor's `data`. The lease must already cover a copy of either."""
     where = f"the input {tensor.name!r}"
     if tensor.parameters and tensor.parameters.shared_memory_region is not None:
         raise Refusal(f"{where} names shared memory, which this server does not use; send the data itself")
     if (raw is None) == (tensor.data is None):
         raise Refusal(f"{where} needs its elements once: as `data`, or in binary")
-    if isinstance(kind, TensorType):
-        if tensor.datatype == "BYTES" or kind.dtype not in (None, _DTYPES[tensor.datatype].name):
-            wanted = _DATATYPES.get(kind.dtype or "", "a tensor of numbers")
+    if isinstance(wire_type := kind.wire_type(), TensorType):
+        if tensor.datatype == "BYTES" or wire_type.dtype not in (None, _DTYPES[tensor.datatype].name):
+            wanted = _DATATYPES.get(wire_type.dtype or "", "a tensor of numbers")
             raise Refusal(f"{where} must be {wanted}, not {tensor.datatype}")
         dtype = _DTYPES[tensor.datatype]
         if raw is not None:
             return array_of(raw, dtype, tensor.shape, where)
         return _shaped(_numbers(tensor, dtype, where), tensor.shape, where)
 
-    is_image = isinstance(kind, PhotoType)
+    is_file = kind.wire_form is WireForm.FILE
     if tensor.datatype != "BYTES" or math.prod(tensor.shape) != 1:
-        content = "the image's encoded file" if is_image else "UTF-8 text"
+        content = "an encoded file" if is_file else "UTF-8 text"
         raise Refusal(f"{where} must be BYTES [1], holding {content}, not {tensor.datatype} {tensor.shape}")
     element = _sole_element(tensor, raw, where)
-    if not is_image:
+    if not is_file:
         return text_of(element.encode(errors="surrogatepass") if isinstance(element, str) else element, where, lease)
     try:
         return (
             base64.b64decode(element.replace("\n", ""), validate=True) if isinstance(element, str) else bytes(element)
         )
     except ValueError:
-        raise Refusal(f"{where} must hold the image's file itself, in binary or base64, not a path or URL") from None
+        raise Refusal(f"{where} must hold the file itself, in binary or base64, not a path or URL") from None
 
 
 def text_of(data: bytes | memoryview, where: str, lease: Lease) -> str:

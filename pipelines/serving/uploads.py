@@ -9,8 +9,8 @@ from typing import Any
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from tightrope.nodes.input_kind import InputKind, WireForm
 from tightrope.nodes.tensor_files import npy_header
-from tightrope.schemas.types import PhotoType, TensorType, Type
 from tightrope.schemas.values import Array
 from tightrope.serving.allowance import Lease
 from tightrope.serving.limits import CHUNK_BYTES
@@ -53,11 +53,11 @@ def _label(value: object) -> str:
     return value[:_NAME_LENGTH] if isinstance(value, str) else "-"
 
 
-def _value(part: _Part, kind: Type, lease: Lease) -> bytes | str | Array:
+def _value(part: _Part, kind: InputKind, lease: Lease) -> bytes | str | Array:
     where, data = f"the input {part.name!r}", part.content.getvalue()
-    if isinstance(kind, PhotoType):
+    if kind.wire_form is WireForm.FILE:
         return data
-    if isinstance(kind, TensorType):
+    if kind.wire_form is WireForm.TENSOR:
         lease.add(len(data))
         return _npy(data, where)
     text = text_of(data, where, lease)

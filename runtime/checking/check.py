@@ -1,144 +1,112 @@
 """From a document to a graph, or to every problem in it at once.
 
 A node at fault gets an unknown type, which agrees with everything, so that it causes no false problems downstream.
+
+Nothing here reads a file or starts anything. What the document names comes in as `Resources`, and each op goes out as a
+`BindRequest`, which is why the functions on the way to an op are generators. build_graph.py does the reading.
 """
 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 from tightrope.nodes.control_ops import Choose
-from tightrope.nodes.intake import Intake, TakeImage, TakeTensor, TakeText
 from tightrope.nodes.ops.infer import Infer as InferOp
 from tightrope.runtime.checking.builder import Builder, descended
-from tightrope.runtime.checking.calls import call, infer, op_of, wires_of
-from tightrope.runtime.checking.order import in_order, names_read
+from tightrope.runtime.checking.calls import call, infer, wires_of
+from tightrope.runtime.checking.order import in_order, names_in, names_read
+from tightrope.runtime.checking.resources import Checking, Resources
 from tightrope.runtime.checking.scope import Binding, Fault, Fields, Scope, Value
-from tightrope.runtime.checking.states import close_state, open_state
+from tightrope.runtime.checking.states import OpenState, close_state, open_state
 from tightrope.runtime.checking.wiring import Wire, as_image, by_port
 from tightrope.runtime.graph.ports import ports_of
 from tightrope.runtime.graph.steps import Call, Graph, Loop, ModelUse, State, Step
 from tightrope.schemas.document import Document
-from tightrope.schemas.errors import KeyPath, PipelineError, did_you_mean
-from tightrope.schemas.facts import Source
-from tightrope.schemas.spec import InitialModel, InputSpec, ModelSpec, NodeSpec, Reference
-from tightrope.schemas.types import (
-    UNKNOWN,
-    ImageType,
-    ListType,
-    PhotoType,
-    TensorType,
-    TextType,
-    Type,
-    either,
-)
+from tightrope.schemas.errors import KeyPath, PipelineError, did_you_mean, nearest
+from tightrope.schemas.spec import InitialModel, NodeSpec, Reference
+from tightrope.schemas.types import UNKNOWN, ListType, PhotoType, TensorType, Type, either
 
+# The keys that only a `for_each` block has, by the name of their field in NodeSpec.
 _BLOCK_KEYS = {"element": "as", "nodes": "nodes", "keep": "keep", "outputs": "outputs"}
 
 
-class Outside(Protocol):
-    """All the I/O that checking needs."""
+@dataclass(frozen=True, slots=True)
+class CheckedGraph:
+    """A graph, and the files that its ops and states were read from, in the order of its steps."""
 
-    def model(self, name: str, spec: ModelSpec, folder: Path) -> Source: ...
-
-    def file(self, name: str, folder: Path) -> Path: ...
-
-
-def check(document: Document, outside: Outside) -> Graph:
-    return _Checker(outside).graph(document)
+    graph: Graph
+    files: tuple[Path, ...]
 
 
-def _declared(spec: InputSpec) -> Type:
-    return {"image": PhotoType(), "text": TextType()}.get(spec.type) or TensorType(spec.dtype, spec.shape)
-
-
-def _intake(spec: InputSpec, kind: Type) -> Intake:
-    if isinstance(kind, TensorType):
-        return TakeTensor(dtype=kind.dtype, shape=kind.shape)
-    return TakeImage(max_pixels=spec.max_pixels) if spec.type == "image" else TakeText()
+def check_document(document: Document, resources: Resources) -> Checking[CheckedGraph]:
+    """Check the wiring, types and order of a whole pipeline. Raises PipelineError with every problem found."""
+    return _Checker().graph(document, resources)
 
 
 class _Checker:
-    def __init__(self, outside: Outside) -> None:
-        self._outside = outside
+    def __init__(self) -> None:
         self._builder = Builder()
         self._states: list[State] = []
 
-    def graph(self, document: Document) -> Graph:
-        builder, steps = self._builder, list[Step]()
-        taken = {}
-        for name, spec in document.spec.inputs.items():
-            value = builder.slot(UNKNOWN if ("inputs", name) in document.broken else _declared(spec))
-            taken[name] = replace(value, where=document.locate(("inputs", name)))
+    def graph(self, document: Document, resources: Resources) -> Checking[CheckedGraph]:
+        builder = self._builder
+        steps: list[Step] = []
+        scope = Scope(document, resources, ChainMap(), steps, {})
+        kinds = resources.inputs
+        input_values = {}
+        for name in document.spec.inputs:
+            value = builder.slot(kinds[name].declared_type() if name in kinds else UNKNOWN)
+            input_values[name] = replace(value, where=document.locate(("inputs", name)))
             builder.open_tensors.add(value.read.slot)
-        scope = Scope(document, ChainMap(), steps, {})
-        fields = self._pipeline(scope, dict(taken)).fields
-        outputs = {name: builder.whole(scope, name, binding).read for name, binding in fields.items()}
+        results = yield from self._pipeline(scope, dict(input_values))
+        outputs = {name: builder.whole(scope, name, binding).read for name, binding in results.fields.items()}
         if builder.problems:
             raise PipelineError(*builder.problems)
-        inputs, intakes = {}, []
-        for name, value in taken.items():
-            given, op = builder.slot(), _intake(document.spec.inputs[name], builder.types[value.read.slot])
-            inputs[name] = given.read.slot
-            intakes.append(Call(name=name, op=op, args=(given.read,), output=value.read.slot, takes_null=True))
-        states = tuple(self._states)
-        return Graph((*intakes, *steps), inputs, outputs, builder.constants, states, builder.types, builder.models)
 
-    def _finder(self, document: Document) -> Callable[[str], Path]:
-        return lambda name: self._outside.file(name, document.folder)
+        # The steps that take the inputs come first, but only now is it known what their readers need.
+        inputs, input_steps = {}, []
+        for name, value in input_values.items():
+            given = builder.slot()
+            kind = kinds[name].narrowed_to(builder.types[value.read.slot])
+            inputs[name] = given.read.slot
+            input_steps.append(Call(name=name, op=kind, args=(given.read,), output=value.read.slot, takes_null=True))
+        all_steps, states = (*input_steps, *steps), tuple(self._states)
+        graph = Graph(all_steps, inputs, outputs, builder.constants, states, builder.types, builder.models)
+        return CheckedGraph(graph, tuple(builder.files))
 
     def _models(self, scope: Scope) -> dict[str, str | None]:
+        """Add the document's models to the graph, and return the name that each has there; None for one at fault."""
         builder, document = self._builder, scope.document
         names: dict[str, str | None] = dict.fromkeys(document.spec.models)
-        for name, spec in document.spec.models.items():
-            if ("models", name) in document.broken:
-                continue
+        for name, outcome in scope.resources.models.items():
             with builder.reporting(document, ("models", name)):
-                source = self._outside.model(name, spec, document.folder)
+                spec, source = document.spec.models[name], builder.use(outcome)
                 use = ModelUse(spec, source, ports_of(spec, source.signature), folder=document.folder)
                 key = name if builder.models.get(name, use) == use else scope.prefix + name
                 builder.models[key] = use
                 names[name] = key
         return names
 
-    def _pipeline(self, outer: Scope, inputs: dict[str, Binding]) -> Fields:
+    def _pipeline(self, outer: Scope, inputs: dict[str, Binding]) -> Checking[Fields]:
+        """Check the top document or an included one, given what its inputs stand for. Returns its outputs."""
         builder, document = self._builder, outer.document
         spec = document.spec
         builder.problems.update(dict.fromkeys(document.problems))
+        sole_input = next(iter(inputs)) if len(inputs) == 1 else None
         scope = replace(outer, names=ChainMap(inputs), models=self._models(outer))
-        above = next(iter(inputs)) if len(inputs) == 1 else None
-        for section, names in (("state", spec.state), ("nodes", spec.nodes)):
-            for name in names:
-                if name in spec.inputs or (section == "nodes" and name in spec.state):
-                    with builder.reporting(document, (section, name)):
-                        raise Fault(f"the name {name!r} is taken by an input or a state; choose another")
-        opened: dict[str, tuple[Value, Value]] = {}
-
-        def state(name: str) -> Binding:
-            label, find = scope.prefix + name, self._finder(document)
-            opened[name] = open_state(builder, scope, label, spec.state[name], find, partial(self._initial, label))
-            return opened[name][1]
-
-        starts = {name: each.initial for name, each in spec.state.items()}
-        others = {
-            name: (names_read(NodeSpec(wiring=start.wiring)) if isinstance(start, InitialModel) else set(), state)
-            for name, start in starts.items()
-        }
-        self._block(scope, spec.nodes, ("nodes",), above, others)
-        for name, (kept, current) in opened.items():
+        clashes = [("state", name) for name in spec.state if name in spec.inputs]
+        clashes += [("nodes", name) for name in spec.nodes if name in spec.inputs or name in spec.state]
+        for path in clashes:
+            builder.report(document, path, f"the name {path[1]!r} is taken by an input or a state; choose another")
+        opened = yield from self._block(scope, spec.nodes, ("nodes",), sole_input, spec.state)
+        for name, state in opened.items():
             with builder.reporting(document, ("state", name)):
-                self._states.append(close_state(builder, scope, scope.prefix + name, spec.state[name], kept, current))
+                self._states.append(close_state(builder, scope, name, state))
         last = next(reversed(spec.nodes))
         return self._fields(scope, spec.outputs or {last: last}, ("outputs",))
-
-    def _initial(self, name: str, scope: Scope, initial: InitialModel) -> Binding:
-        wires = wires_of(self._builder, scope, initial.wiring, ("state", name.removeprefix(scope.prefix), "initial"))
-        return infer(self._builder, scope, name, initial.model, wires)
 
     def _fields(self, scope: Scope, outputs: Mapping[str, Reference], path: KeyPath) -> Fields:
         fields = {
@@ -152,108 +120,110 @@ class _Checker:
         nodes: Mapping[str, NodeSpec],
         path: KeyPath,
         first_above: str | None,
-        states: Mapping[str, tuple[set[str], Callable[[str], Binding]]] = {},
-    ) -> None:
+        states: Collection[str] = (),
+    ) -> Checking[dict[str, OpenState]]:
+        """Check nodes and open states, each after those that it reads. The first node's default `in` is given."""
         builder, document = self._builder, scope.document
         above = dict(zip(nodes, [first_above, *nodes], strict=False))
-        reads = {name: used for name, (used, _) in states.items()}
+        reads = {name: _names_read_by_state(document, name) for name in states}
         for name, node in nodes.items():
-            implicit = above[name] if node.wiring is None and node.for_each is None else None
-            reads[name] = names_read(node) | ({implicit} if implicit else set())
+            reads[name] = names_read(node)
+            if node.wiring is None and node.for_each is None:
+                reads[name] |= names_in(above[name])
         order, cycles = in_order(reads)
         paths = {name: (*path, name) if name in nodes else ("state", name) for name in reads}
         for cycle in cycles:
-            with builder.reporting(document, paths[cycle[0]]):
-                hint = "a node without `in` reads the one above it, and a value for the next item belongs in `state`"
-                raise Fault(f"these read each other in a cycle: {' -> '.join([*cycle, cycle[0]])}; {hint}")
+            hint = "a node without `in` reads the one above it, and a value for the next item belongs in `state`"
+            chain = " -> ".join([*cycle, cycle[0]])
+            builder.report(document, paths[cycle[0]], f"these read each other in a cycle: {chain}; {hint}")
         for name in reads:  # So that a name at fault, or in a cycle, still resolves.
             scope.names.maps[0].setdefault(name, builder.slot())
-        for name in order:
-            if paths[name] not in document.broken:
-                with builder.reporting(document, paths[name]):
-                    made = (
-                        self._node(scope, nodes[name], paths[name], above[name])
-                        if name in nodes
-                        else states[name][1](name)
-                    )
-                    scope.names[name] = _located(made, document.locate(paths[name]))
 
-    def _node(self, scope: Scope, node: NodeSpec, path: KeyPath, above: str | None) -> Binding:
+        opened = {}
+        for name in order:
+            if paths[name] in document.broken:
+                continue
+            with builder.reporting(document, paths[name]):
+                if name in nodes:
+                    made = yield from self._node(scope, nodes[name], paths[name], above[name])
+                else:
+                    opened[name] = open_state(builder, scope, name)
+                    made = opened[name].current
+                scope.names[name] = _located(made, document.locate(paths[name]))
+        return opened
+
+    def _node(self, scope: Scope, node: NodeSpec, path: KeyPath, above: str | None) -> Checking[Binding]:
+        """Check a node together with its `when` and `else`."""
         builder, name = self._builder, f"{scope.prefix}{path[-1]}"
         if node.when is None:
             if node.otherwise is not None:
                 raise Fault("`else` needs a `when`", "else")
-            return self._body(scope, name, node, path, above)
+            return (yield from self._body(scope, name, node, path, above))
         condition = builder.slot()
         with builder.reporting(scope.document, path):
             condition = builder.condition(scope, name, node.when, "when")
-        made = self._body(replace(scope, guards=(*scope.guards, condition.read.slot)), name, node, path, above)
+        guarded = replace(scope, guards=(*scope.guards, condition.read.slot))
+        made = yield from self._body(guarded, name, node, path, above)
         if node.otherwise is None:
             return made
-        first, second = builder.whole(scope, name, made), builder.value(scope, name, node.otherwise, "else")
+        first = builder.whole(scope, name, made)
+        second = builder.value(scope, name, node.otherwise, "else")
         kind = either(first.type, second.type)
         chosen = builder.call(scope, name, Choose(), [condition, first, second], takes_null=True, gives=kind)
         return replace(chosen, model=descended(chosen, [first, second]).model)
 
-    def _body(self, scope: Scope, name: str, node: NodeSpec, path: KeyPath, above: str | None) -> Binding:
+    def _body(self, scope: Scope, name: str, node: NodeSpec, path: KeyPath, above: str | None) -> Checking[Binding]:
+        """Check what a node does: a loop, an included pipeline, a model or an op."""
         if node.for_each is not None:
-            return self._loop(scope, name, node, path)
+            return (yield from self._loop(scope, name, node, path))
         if node.op is None:
-            hint = "".join(did_you_mean(key, ("op", "for_each")) for key in node.parameters)
-            raise Fault(f"a node needs `op` or `for_each`{'; check the spelling' if 'did you' in hint else ''}")
-        for field in _BLOCK_KEYS.keys() & node.model_fields_set:
-            raise Fault(f"`{_BLOCK_KEYS[field]}` belongs to a `for_each` block, not to an op", _BLOCK_KEYS[field])
+            is_misspelt = any(nearest(key, ("op", "for_each")) for key in node.parameters)
+            raise Fault(f"a node needs `op` or `for_each`{'; check the spelling' if is_misspelt else ''}")
+        for field, key in _BLOCK_KEYS.items():
+            if field in node.model_fields_set:
+                raise Fault(f"`{key}` belongs to a `for_each` block, not to an op", key)
         builder = self._builder
         wires = wires_of(builder, scope, above if node.wiring is None else node.wiring, path)
-        if isinstance(node.op, str) and node.op == "pipeline":
-            return self._include(scope, name, scope.document.includes[path], wires)
-        op = op_of(node, find := self._finder(scope.document))
+        if path in scope.document.includes:
+            return (yield from self._include(scope, name, path, wires))
+        op = builder.use(scope.resources.ops[path])
         if isinstance(op, InferOp):
             return infer(builder, scope, name, op.model, wires, implicit=node.wiring is None)
         if node.wiring is None and above is None:
             raise Fault("the pipeline has several inputs, so its first node needs `in`")
-        return call(builder, scope, name, node, op, wires, find)
+        return (yield from call(builder, scope, name, op, wires))
 
-    def _include(self, scope: Scope, name: str, document: Document, wires: list[Wire]) -> Fields:
-        builder, inputs = self._builder, dict[str, Binding]()
+    def _include(self, scope: Scope, name: str, path: KeyPath, wires: list[Wire]) -> Checking[Fields]:
+        builder, document = self._builder, scope.document.includes[path]
+        inner = replace(scope, document=document, resources=scope.resources.includes[path], prefix=f"{name}/")
+        inputs: dict[str, Binding] = {}
         for port, wire in by_port(wires, document.spec.inputs).items():
             value = builder.whole(scope, name, wire.binding)
-            wanted = UNKNOWN if ("inputs", port) in document.broken else _declared(document.spec.inputs[port])
-            if isinstance(wanted, PhotoType):
-                value = as_image(builder, scope, name, value) if value.type == UNKNOWN else value
-                fits = isinstance(value.type, PhotoType | ImageType)
-            elif isinstance(wanted, TensorType) and isinstance(value.type, TensorType):
-                fits = value.type.agrees_with(wanted)
-            else:
-                fits = UNKNOWN in (wanted, value.type) or value.type == wanted
-            if not fits:
-                needed = "an image" if isinstance(wanted, PhotoType) else wanted
-                raise Fault(f"{wire.gives(value)}, but input {port!r} of {document.name} needs {needed}")
+            kind = inner.resources.inputs.get(port)
+            if kind and value.type == UNKNOWN and isinstance(kind.declared_type(), PhotoType):
+                value = as_image(builder, scope, name, value)
+            if kind and not kind.accepts(value.type):
+                raise Fault(f"{wire.gives(value)}, but input {port!r} of {document.name} needs {kind.describe()}")
             inputs[port] = value
-        return self._pipeline(replace(scope, document=document, prefix=f"{name}/"), inputs)
+        return (yield from self._pipeline(inner, inputs))
 
-    def _loop(self, scope: Scope, name: str, node: NodeSpec, path: KeyPath) -> Value:
-        builder = self._builder
-        for key in (*node.parameters, *(["op"] if node.op else []), *(["in"] if node.wiring else [])):
-            keys = ("for_each", "when", "else", *_BLOCK_KEYS.values())
-            with builder.reporting(scope.document, (*path, key)):
-                raise Fault(f"a `for_each` block has no key {key!r}{did_you_mean(key, keys)}")
-        over = builder.whole(scope, name, self._builder.binding_at(scope, node.for_each or "", (*path, "for_each")))
-        listed = over.type
-        if isinstance(listed, TensorType) and listed.shape != ():
-            rows = listed.shape[0] if listed.shape else None
-            listed = ListType(TensorType(listed.dtype, listed.shape and listed.shape[1:]), rows)
-        if not isinstance(listed, ListType):
-            with builder.reporting(scope.document, (*path, "for_each")):
-                if listed != UNKNOWN:
-                    raise Fault(f"`for_each` needs a list, but {node.for_each} gives {listed}")
+    def _loop(self, scope: Scope, name: str, node: NodeSpec, path: KeyPath) -> Checking[Value]:
+        builder, document = self._builder, scope.document
+        for key in _keys_unknown_to_a_loop(node):
+            hint = did_you_mean(key, ("for_each", "when", "else", *_BLOCK_KEYS.values()))
+            builder.report(document, (*path, key), f"a `for_each` block has no key {key!r}{hint}")
+        over = builder.whole(scope, name, builder.binding_at(scope, node.for_each or "", (*path, "for_each")))
+        listed = _as_list(over.type)
+        if listed is None:
+            message = f"`for_each` needs a list, but {node.for_each} gives {over.type}"
+            builder.report(document, (*path, "for_each"), message)
             listed = ListType()
         element = descended(builder.slot(listed.element), [over])
         names = scope.names.new_child({node.element: element})
         inner = replace(scope, names=names, steps=[], prefix=f"{name}/", guards=(), in_loop=True)
         if node.element in node.nodes:
             raise Fault(f"the name {node.element!r} is taken by the element; choose another", "nodes", node.element)
-        self._block(inner, node.nodes, (*path, "nodes"), node.element)
+        yield from self._block(inner, node.nodes, (*path, "nodes"), node.element)
         keep = None if node.keep is None else builder.condition(inner, name, node.keep, "keep").read.slot
         last = names[next(reversed(node.nodes), node.element)]
         gathered = self._fields(inner, node.outputs, (*path, "outputs")) if node.outputs else last
@@ -274,7 +244,35 @@ class _Checker:
         return descended(made, [over])
 
 
+def _names_read_by_state(document: Document, name: str) -> set[str]:
+    initial = document.spec.state[name].initial
+    return names_in(initial.wiring) if isinstance(initial, InitialModel) else set()
+
+
+def _keys_unknown_to_a_loop(node: NodeSpec) -> list[str]:
+    keys = list(node.parameters)
+    if node.op:
+        keys.append("op")
+    if node.wiring:
+        keys.append("in")
+    return keys
+
+
+def _as_list(given: Type) -> ListType | None:
+    """The type as `for_each` sees it, or None if it has no elements. A tensor is a list of its rows."""
+    if isinstance(given, ListType):
+        return given
+    if given == UNKNOWN:
+        return ListType()
+    if not isinstance(given, TensorType) or given.shape == ():
+        return None
+    if given.shape is None:
+        return ListType(TensorType(given.dtype))
+    return ListType(TensorType(given.dtype, given.shape[1:]), given.shape[0])
+
+
 def _located(binding: Binding, where: str) -> Binding:
+    """The binding, marked with the file and line of the node that makes it."""
     if isinstance(binding, Fields):
-        return replace(binding, fields={name: _located(each, where) for name, each in binding.fields.items()})
+        return replace(binding, fields={name: _located(field, where) for name, field in binding.fields.items()})
     return replace(binding, where=where)

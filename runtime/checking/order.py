@@ -11,17 +11,18 @@ from tightrope.schemas.spec import NodeSpec, Reference, Wiring
 
 
 def references_in(wiring: Wiring | None) -> list[Reference]:
+    """The references of an `in`, whichever of its forms it was written in."""
+    if wiring is None:
+        return []
     if isinstance(wiring, dict):
         return list(wiring.values())
-    return [] if wiring is None else wiring if isinstance(wiring, list) else [wiring]
+    return wiring if isinstance(wiring, list) else [wiring]
 
 
-def head_of(reference: str) -> str:
-    return reference.partition(".")[0]
-
-
-def _heads(*parts: Wiring | None) -> set[str]:
-    return {head_of(each) for wiring in parts for each in references_in(wiring) if isinstance(each, str)}
+def names_in(*wirings: Wiring | None) -> set[str]:
+    """The inputs, states and nodes that these references start from."""
+    references = (reference for wiring in wirings for reference in references_in(wiring))
+    return {reference.partition(".")[0] for reference in references if isinstance(reference, str)}
 
 
 def _in_condition(condition: str | bool | None) -> list[Reference]:
@@ -32,13 +33,13 @@ def _in_condition(condition: str | bool | None) -> list[Reference]:
 
 def names_read(node: NodeSpec) -> set[str]:
     """The names outside the node that it mentions."""
-    inner = _heads(node.outputs, _in_condition(node.keep)).union(*map(names_read, node.nodes.values()))
-    outer = _heads(node.wiring, node.otherwise, node.for_each, _in_condition(node.when))
+    inner = names_in(node.outputs, _in_condition(node.keep)).union(*map(names_read, node.nodes.values()))
+    outer = names_in(node.wiring, node.otherwise, node.for_each, _in_condition(node.when))
     return outer | (inner - {node.element, *node.nodes})
 
 
 def in_order(reads: Mapping[str, set[str]]) -> tuple[list[str], list[list[str]]]:
-    """The names that can be ordered, and one cycle through each knot of those that cannot."""
+    """The names that can be ordered, and one cycle through each group of names that all read each other."""
     position = {name: index for index, name in enumerate(reads)}
     links = {name: sorted(position.keys() & used, key=position.__getitem__) for name, used in reads.items()}
     if all(position[other] < position[name] for name, used in links.items() for other in used):
@@ -47,16 +48,18 @@ def in_order(reads: Mapping[str, set[str]]) -> tuple[list[str], list[list[str]]]
         return list(graphlib.TopologicalSorter(links).static_order()), []
     except graphlib.CycleError:
         cycles = dict(_cycles(links, position))
-    knotted = set().union(*cycles)
-    rest, _ = in_order({name: used for name, used in reads.items() if name not in knotted})
+    in_cycles = set().union(*cycles)
+    rest, _ = in_order({name: used for name, used in reads.items() if name not in in_cycles})
     return rest, sorted(cycles.values(), key=lambda cycle: position[cycle[0]])
 
 
 def _cycles(links: Mapping[str, list[str]], position: Mapping[str, int]) -> Iterator[tuple[frozenset[str], list[str]]]:
-    import networkx as nx  # It costs 16 MiB, so only a pipeline that is about to be refused pays for it.
+    """Each strongly connected group of names, with a cycle through its first name."""
+    # It stays resident at 16 MiB, so only a pipeline that is about to be refused imports it. graphlib sorts the rest.
+    import networkx as nx
 
     graph: nx.DiGraph[str] = nx.DiGraph([(name, other) for name, used in links.items() for other in used])
-    for knot in nx.strongly_connected_components(graph):
-        first = min(knot, key=position.__getitem__)
-        if len(knot) > 1 or first in links[first]:
-            yield frozenset(knot), [edge[0] for edge in nx.find_cycle(graph.subgraph(knot), first)]
+    for group in nx.strongly_connected_components(graph):
+        first = min(group, key=position.__getitem__)
+        if len(group) > 1 or first in links[first]:
+            yield frozenset(group), [edge[0] for edge in nx.find_cycle(graph.subgraph(group), first)]

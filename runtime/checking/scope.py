@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tightrope.runtime.checking.resources import Resources
 from tightrope.runtime.graph.steps import Read, Step
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, did_you_mean
@@ -24,6 +25,8 @@ class Fault(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """What a reference stands for: where to read it, and what is known about it."""
+
     read: Read
     type: Type
     image: Read | None = None  # The nearest image that it was made from.
@@ -45,7 +48,10 @@ Binding = Value | Fields
 
 @dataclass(frozen=True, slots=True)
 class Scope:
+    """The names that a node can see, and the block of steps that it is written into."""
+
     document: Document
+    resources: Resources
     names: ChainMap[str, Binding]
     steps: list[Step]  # The block that is being written.
     models: Mapping[str, str | None]  # From the document's names to the graph's; None for one at fault.
@@ -54,6 +60,7 @@ class Scope:
     in_loop: bool = False
 
     def look_up(self, reference: str) -> Binding:
+        """What a reference such as `node.field.0` stands for. Raises Fault if it stands for nothing."""
         head, *parts = reference.split(".")
         if head not in self.names:
             hint = "; a model is read through an `infer` node" if head in self.models else ""

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tightrope.nodes.control_ops import Choose, IsNull
-from tightrope.nodes.intake import as_tensor
+from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime.checking.builder import Builder
-from tightrope.runtime.checking.scope import Binding, Fault, Fields, Scope, Value
+from tightrope.runtime.checking.calls import infer, wires_of
+from tightrope.runtime.checking.scope import Fault, Fields, Scope, Value
 from tightrope.runtime.graph.steps import State
 from tightrope.schemas.errors import InputError, did_you_mean
 from tightrope.schemas.spec import InitialFile, InitialModel, StateSpec
 from tightrope.schemas.types import UNKNOWN, TensorType
+from tightrope.schemas.values import Array
 
 
-def _constant(spec: StateSpec, find: Callable[[str], Path]) -> np.ndarray:
+class OpenState(NamedTuple):
+    """A state whose `next` has not been checked yet."""
+
+    kept: Value  # What the stream's last item left.
+    current: Value  # That, or else the initial value. Nodes read this one.
+
+
+def _initial_array(builder: Builder, scope: Scope, key: str, spec: StateSpec) -> Array:
     try:
         if isinstance(spec.initial, InitialFile):
-            from tightrope.nodes.tensor_files import read_tensor
-
-            return as_tensor(read_tensor(find(spec.initial.file)), None)
+            return as_tensor(builder.use(scope.resources.state_files[key]), None)
         array = as_tensor(spec.initial, spec.dtype or "float32")
     except InputError as error:
         raise Fault(str(error), "initial") from None
@@ -34,40 +40,46 @@ def _constant(spec: StateSpec, find: Callable[[str], Path]) -> np.ndarray:
     return as_tensor(np.full(spec.shape, array), None)
 
 
-def open_state(
-    builder: Builder,
-    scope: Scope,
-    name: str,
-    spec: StateSpec,
-    find: Callable[[str], Path],
-    run_model: Callable[[Scope, InitialModel], Binding],
-) -> tuple[Value, Value]:
-    """The slot that the stream fills, and the value that nodes read."""
+def _initial_from_model(builder: Builder, scope: Scope, key: str, initial: InitialModel, is_first: Value) -> Value:
+    name = scope.prefix + key
+    first_only = replace(scope, guards=(*scope.guards, is_first.read.slot))
+    wires = wires_of(builder, first_only, initial.wiring, ("state", key, "initial"))
+    made = infer(builder, first_only, name, initial.model, wires)
+    if isinstance(made, Fields) and (initial.output or len(made.fields) > 1):
+        output = initial.output or ""
+        if output not in made.fields:
+            raise Fault(f"`output` must name an output of the model{did_you_mean(output, made.fields)}", "initial")
+        made = made.fields[output]
+    return builder.whole(scope, name, made)
+
+
+def open_state(builder: Builder, scope: Scope, key: str) -> OpenState:
+    """Add the steps that choose between what the stream kept under `key` and the initial value."""
     if scope.in_loop:
         raise Fault("a pipeline with state cannot be included in a `for_each`, whose elements have no order in time")
+    name, spec = scope.prefix + key, scope.document.spec.state[key]
     kept = builder.slot()
     is_first = builder.call(replace(scope, guards=()), name, IsNull(), [kept], takes_null=True)
     if isinstance(spec.initial, InitialModel):
-        made = run_model(replace(scope, guards=(*scope.guards, is_first.read.slot)), spec.initial)
-        if isinstance(made, Fields) and (spec.initial.output or len(made.fields) > 1):
-            if (output := spec.initial.output or "") not in made.fields:
-                raise Fault(f"`output` must name an output of the model{did_you_mean(output, made.fields)}", "initial")
-            made = made.fields[output]
-        initial = builder.whole(scope, name, made)
+        initial = _initial_from_model(builder, scope, key, spec.initial, is_first)
     else:
-        initial = builder.constant(_constant(spec, find))
-    declared, given = TensorType(spec.dtype, spec.shape), initial.type
-    given = given if isinstance(given, TensorType) else declared
+        initial = builder.constant(_initial_array(builder, scope, key, spec))
+    declared = TensorType(spec.dtype, spec.shape)
+    given = initial.type if isinstance(initial.type, TensorType) else declared
     if not given.agrees_with(declared):
         raise Fault(f"the state is {declared}, but its initial value is {given}", "initial")
     kind = TensorType(spec.dtype or given.dtype, spec.shape or given.shape)
     builder.types[kept.read.slot] = kind
-    return kept, builder.call(scope, name, Choose(), [is_first, initial, kept], takes_null=True, gives=kind)
+    current = builder.call(scope, name, Choose(), [is_first, initial, kept], takes_null=True, gives=kind)
+    return OpenState(kept, current)
 
 
-def close_state(builder: Builder, scope: Scope, name: str, spec: StateSpec, kept: Value, current: Value) -> State:
-    following, kind = builder.value(scope, name, spec.next, "next"), current.type
+def close_state(builder: Builder, scope: Scope, key: str, opened: OpenState) -> State:
+    """Check the state's `next`, once all the nodes that it may name are known."""
+    name, spec = scope.prefix + key, scope.document.spec.state[key]
+    following = builder.value(scope, name, spec.next, "next")
+    kind = opened.current.type
     assert isinstance(kind, TensorType)
     if following.type != UNKNOWN and not (isinstance(following.type, TensorType) and following.type.agrees_with(kind)):
         raise Fault(f"the state is {kind}, but {spec.next} gives {following.type}", "next")
-    return State(name, kept.read.slot, following.read, kind, current.read.slot)
+    return State(name, opened.kept.read.slot, following.read, kind, opened.current.read.slot)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import get_args, get_type_hints
 
-from tightrope.nodes.base import Mismatch, Op
+from tightrope.nodes.base import FrameWanted, Mismatch, Op
 from tightrope.nodes.control_ops import AsImage
-from tightrope.nodes.intake import as_tensor
+from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime.checking.builder import Builder, descended
 from tightrope.runtime.checking.scope import Binding, Fault, Fields, Scope, Value
+from tightrope.runtime.graph.ports import Port
 from tightrope.runtime.graph.steps import Infer, Read
 from tightrope.schemas.errors import InputError, PipelineError, Problem, did_you_mean
 from tightrope.schemas.types import UNKNOWN, ImageType, ListType, NumberType, PhotoType, RecordType, TensorType
+from tightrope.schemas.values import Image
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,15 +26,17 @@ class Wire:
     """One reference in `in`. `port` is None where the node names none."""
 
     port: str | None
-    said: str
+    said: str  # The reference as it was written.
     binding: Binding
 
     def gives(self, value: Value) -> str:
-        return f"{self.said}{f' ({value.where})' if value.where else ''} gives {value.type}"
+        """A clause for messages, such as "small (p.yaml:7) gives an image"."""
+        where = f" ({value.where})" if value.where else ""
+        return f"{self.said}{where} gives {value.type}"
 
 
 def by_port(wires: list[Wire], ports: Collection[str], optional: Collection[str] = ()) -> dict[str, Wire]:
-    """Unnamed wires take the ports in order."""
+    """Give each wire its port. Wires that name none take the ports in order."""
     if len(wires) > len(ports) and wires[0].port is None:
         raise Fault(f"`in` has {len(wires)} references, but the ports are: {', '.join(ports) or 'none'}", "in")
     for wire in wires:
@@ -43,46 +50,77 @@ def by_port(wires: list[Wire], ports: Collection[str], optional: Collection[str]
 
 
 def as_image(builder: Builder, scope: Scope, name: str, value: Value) -> Value:
+    """Add the step that makes an image of a bare array, with the geometry of the image that it was made from."""
     frame = builder.frame(scope, name, value)
     return builder.call(scope, name, AsImage(), [value], {"frame": frame} if frame else {})
 
 
-def wire_op(builder: Builder, scope: Scope, name: str, op: Op, wires: list[Wire], values: list[Value]) -> Value:
-    parameters = inspect.signature(op.run).parameters.values()
-    kinds = {each.kind for each in parameters}
-    ports = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
-    given = {id(wire): value for wire, value in zip(wires, values, strict=True)}
+def _match_ports(
+    parameters: Collection[Parameter], ports: Mapping[str, Parameter], wires: list[Wire]
+) -> tuple[list[Wire], dict[str, Wire]]:
+    """Split the wires into those that `run` takes as `*args`, and those that it takes by name."""
+    kinds = {parameter.kind for parameter in parameters}
     is_named = bool(wires) and wires[0].port is not None
-    takes_any_name = inspect.Parameter.VAR_KEYWORD in kinds
-    if inspect.Parameter.VAR_POSITIONAL in kinds and not (is_named and takes_any_name):
-        loose, joined = wires, {}
-    else:
-        extra = {str(w.port): w for w in wires if is_named and takes_any_name and w.port not in ports}
-        optional = [port for port, each in ports.items() if each.default is not each.empty or port == "frame"]
-        loose, joined = [], by_port([wire for wire in wires if wire.port not in extra], ports, optional) | extra
-    args = [given[id(wire)] for wire in loose]
-    named = {port: given[id(wire)] for port, wire in joined.items()}
+    takes_any_name = is_named and Parameter.VAR_KEYWORD in kinds
+    if Parameter.VAR_POSITIONAL in kinds and not takes_any_name:
+        return wires, {}
+    extra = {str(wire.port): wire for wire in wires if takes_any_name and wire.port not in ports}
+    optional = [
+        port for port, parameter in ports.items() if parameter.default is not Parameter.empty or port == "frame"
+    ]
+    return [], by_port([wire for wire in wires if wire.port not in extra], ports, optional) | extra
+
+
+def _takes_image(op: Op, port: Parameter) -> bool:
+    """Whether the port is annotated as an `Image`, alone or in a union."""
+    # The op's file may import these only for type checkers.
+    names = {"Image": Image, "tightrope": SimpleNamespace(Image=Image)}
+    names |= getattr(inspect.unwrap(op.run), "__globals__", {})
+    try:
+        annotation = get_type_hints(SimpleNamespace(__annotations__={"port": port.annotation}), names)["port"]
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        return False
+    return annotation is Image or Image in get_args(annotation)
+
+
+def wire_op(builder: Builder, scope: Scope, name: str, op: Op, wires: list[Wire], values: list[Value]) -> Value:
+    """Add the step that calls a bound op. `values` has the value of each wire."""
+    parameters = inspect.signature(op.run).parameters.values()
+    nameable = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    ports = {parameter.name: parameter for parameter in parameters if parameter.kind in nameable}
+    value_of = {id(wire): value for wire, value in zip(wires, values, strict=True)}
+    unnamed, joined = _match_ports(parameters, ports, wires)
+    args = [value_of[id(wire)] for wire in unnamed]
+    named = {port: value_of[id(wire)] for port, wire in joined.items()}
     for port, value in named.items():
-        if value.type == UNKNOWN and port in ports and "Image" in str(ports[port].annotation):
+        if value.type == UNKNOWN and port in ports and _takes_image(op, ports[port]):
             named[port] = as_image(builder, scope, name, value)
     if "frame" in ports and "frame" not in named and values:
-        if frame := builder.frame(scope, name, descended(values[0], values)):
-            named["frame"] = frame
-        elif ports["frame"].default is inspect.Parameter.empty:
-            raise Fault("it needs to know an image's geometry, but its input was not made from an image", "in")
+        named |= _frame_port(builder, scope, name, values, is_required=ports["frame"].default is Parameter.empty)
     first = next(iter(ports), None)
-    if first in named and not args and ports[first].kind is not inspect.Parameter.KEYWORD_ONLY:
+    if first in named and not args and ports[first].kind is not Parameter.KEYWORD_ONLY:
         args = [named.pop(first)]  # Fused ops, and a `contract` written by a user, may call that port something else.
     try:
-        return builder.call(scope, name, op, args, named)
+        try:
+            return builder.call(scope, name, op, args, named)
+        except FrameWanted:
+            named |= _frame_port(builder, scope, name, values, is_required=True)
+            return builder.call(scope, name, op, args, named)
     except Mismatch as error:
         blamed = [joined[error.port]] if error.port in joined else wires
-        need, semicolon, advice = str(error).partition("; ")
-        came = " and ".join(wire.gives(given[id(wire)]) for wire in blamed)
-        says_what_came = ", but " in need or ", not " in need
-        raise Fault(f"{need}{f' ({came})' if says_what_came else f', but {came}'}{semicolon}{advice}") from None
+        raise Fault(error.sentence(" and ".join(wire.gives(value_of[id(wire)]) for wire in blamed))) from None
     except TypeError as error:
         raise Fault(f"`contract` must take the same ports as `run`: {error}") from None
+
+
+def _frame_port(
+    builder: Builder, scope: Scope, name: str, values: list[Value], *, is_required: bool
+) -> dict[str, Value]:
+    """The `frame` argument, from the first of the values that was made from an image."""
+    frame = builder.frame(scope, name, descended(values[0], values)) if values else None
+    if frame is None and is_required:
+        raise Fault("it needs to know an image's geometry, but its input was not made from an image", "in")
+    return {"frame": frame} if frame else {}
 
 
 def _spread(wire: Wire, ports: Collection[str]) -> list[Wire]:
@@ -100,29 +138,35 @@ def _spread(wire: Wire, ports: Collection[str]) -> list[Wire]:
     return [wire]
 
 
+def _as_model_input(builder: Builder, wire: Wire, value: Value, port: Port) -> tuple[Value, str | None]:
+    """The value to feed to a model's port, and the end of a complaint if it does not fit. The end may be empty."""
+    if value.read.slot in builder.constants and not value.read.path:
+        try:
+            array = as_tensor(builder.constants[value.read.slot], port.type.dtype)
+        except InputError as error:
+            return value, f"; the constant {error}"
+        value = builder.constant(array.reshape(1) if not array.ndim and port.type.shape == (1,) else array)
+    if isinstance(value.type, TensorType):
+        return value, port.complaint(value.type)
+    if isinstance(value.type, PhotoType):
+        return value, "; put `decode` and `normalize` before it"
+    if isinstance(value.type, ImageType):
+        return value, "; put `normalize` before it"
+    if isinstance(value.type, RecordType) and value.type.fields:
+        return value, f"; pick one field, as in {wire.said}.{next(iter(value.type.fields))}"
+    may_be_numbers = value.type == UNKNOWN or isinstance(value.type, NumberType | ListType)
+    return value, None if may_be_numbers else ""
+
+
 def wire_model(builder: Builder, scope: Scope, name: str, model: str, wires: list[Wire]) -> Fields:
+    """Add the step that runs a model. Raises PipelineError with a problem for each input that does not fit."""
     use = builder.models[model]
     if len(wires) == 1 and wires[0].port is None and use.ports:
         wires = _spread(wires[0], use.ports)
     inputs, problems = {}, []
     for port_name, wire in by_port(wires, use.ports).items():
-        port, value = use.ports[port_name], builder.whole(scope, name, wire.binding)
-        complaint: str | None = None
-        if value.read.slot in builder.constants and not value.read.path:
-            try:
-                array = as_tensor(builder.constants[value.read.slot], port.type.dtype)
-                value = builder.constant(array.reshape(1) if not array.ndim and port.type.shape == (1,) else array)
-            except InputError as error:
-                complaint = f"; the constant {error}"
-        if isinstance(value.type, TensorType):
-            complaint = port.complaint(value.type)
-        elif isinstance(value.type, ImageType | PhotoType):
-            first = "`decode` and " if isinstance(value.type, PhotoType) else ""
-            complaint = f"; put {first}`normalize` before it"
-        elif isinstance(value.type, RecordType):
-            complaint = f"; pick one field, as in {wire.said}.{next(iter(value.type.fields))}"
-        elif value.type != UNKNOWN and not isinstance(value.type, NumberType | ListType):
-            complaint = complaint or ""
+        port = use.ports[port_name]
+        value, complaint = _as_model_input(builder, wire, builder.whole(scope, name, wire.binding), port)
         if complaint is None:
             builder.narrow(value, port.type)
         else:
@@ -133,7 +177,7 @@ def wire_model(builder: Builder, scope: Scope, name: str, model: str, wires: lis
         raise PipelineError(*problems)
 
     signature = use.source.signature
-    joined = next((inputs[port].type for port, each in use.ports.items() if each.joined), None)
+    joined = next((inputs[port_name].type for port_name, port in use.ports.items() if port.joined), None)
     rows = joined.shape[0] if isinstance(joined, TensorType) and joined.shape else None
     outputs = {}
     for output, declared in signature.outputs.items():

@@ -6,10 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tightrope.nodes.intake import Intake, TakeImage
 from tightrope.runtime.execution.blueprint import Blueprint, TooLargeToPrepare
 from tightrope.runtime.graph.plan import Budget, Plan, RuntimePlan
-from tightrope.runtime.graph.steps import Call
 from tightrope.runtime.models.digests import weight_digests
 from tightrope.runtime.planning.estimate import price
 from tightrope.runtime.planning.fit import WORK, Request, fit, leanest, most_lanes
@@ -99,10 +97,11 @@ def refuse_item(
     layout: RuntimePlan, plan: Plan, place: str, seen_need: int, inputs: Mapping[str, object]
 ) -> BudgetError:
     """`seen_need` is what the item had asked for when it was stopped. Later steps may need more."""
-    need = seen_need
+    need, advice = seen_need, ""
     with suppress(TightropeError):
-        intakes = (step for step in plan.graph.steps if isinstance(step, Call))
-        item = {step.name: step.op.peek(inputs[step.name]) for step in intakes if isinstance(step.op, Intake)}
+        kinds = plan.graph.input_kinds
+        item = {name: kind.peek(inputs[name]) for name, kind in kinds.items()}
+        advice = next(filter(None, (kind.advice_for_large(item[name]) for name, kind in kinds.items())), "")
         need = max(need, item_need(plan, item, layout.budgets, place))
     wanted = firm_bytes(layout, place) + need
     if layout.budgets[place].shares_ram and wanted <= layout.budgets[place].capacity:
@@ -119,8 +118,7 @@ def refuse_item(
         smallest = firm_bytes(larger, place) + need
     smallest = with_margin(smallest, place)
     where = "" if place == HOST else f" on {place}"
-    has_photo = any(isinstance(step, Call) and isinstance(step.op, TakeImage) for step in plan.graph.steps)
-    hint = "; `max_side` on the decode node makes photos need less" if has_photo else ""
+    hint = f"; {advice}" if advice else ""
     have = format_size(layout.budgets[place].capacity)
     message = f"this item is too large for {have}{where}: it needs a budget of {format_size(smallest)}{hint}"
     return BudgetError(message, smallest, place)

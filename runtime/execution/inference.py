@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tightrope.nodes.intake import as_tensor
+from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.execution import batching
 from tightrope.runtime.execution.batching import Part

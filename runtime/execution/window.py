@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.nodes.intake import as_tensor
+from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime.execution.inference import Inference
 from tightrope.runtime.execution.loaded import LoadedPipeline, SessionSet, Tally
 from tightrope.runtime.execution.rows import Row, exported

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tightrope.nodes.base import Op
+from tightrope.nodes.input_kind import InputKind
 from tightrope.runtime.graph.ports import Port
 from tightrope.schemas.facts import HOST, Settings, Source
 from tightrope.schemas.spec import ModelSpec
@@ -198,6 +199,12 @@ class Graph:
         """What is read when all steps are done."""
         uncopied = (read for _, read in self.device_outputs.values())
         return (*self.outputs.values(), *uncopied, *(state.next for state in self.states))
+
+    @property
+    def input_kinds(self) -> dict[str, InputKind]:
+        """The op that takes each input, by the input's name."""
+        calls = (step for step in self.steps if isinstance(step, Call))
+        return {call.name: call.op for call in calls if isinstance(call.op, InputKind)}
 
     def place_of(self, slot: int) -> str:
         return self.places.get(slot, HOST)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tightrope.nodes.control_ops import IsNull
-from tightrope.nodes.intake import TakeTensor
+from tightrope.nodes.inputs.tensor import TensorInput
 from tightrope.runtime.checking.scope import type_at
 from tightrope.runtime.graph.steps import (
     Call,
@@ -65,13 +65,13 @@ def _taking_device_tensors(
     step: Step, steps: Sequence[Step], outputs: Mapping[str, Read], states: Sequence[State]
 ) -> Step:
     """An input that only ever goes to one device may be given as a tensor that is there already."""
-    if not (isinstance(step, Call) and isinstance(step.op, TakeTensor)):
+    if not (isinstance(step, Call) and isinstance(step.op, TensorInput)):
         return step
     if any(read.slot == step.output for read in (*outputs.values(), *(state.next for state in states))):
         return step
     readers = [each for each in steps if step.output in slots_used(each)]
     devices = {each.backend[1] if isinstance(each, Copy) and not each.source.path else None for each in readers}
-    return replace(step, op=step.op.model_copy(update={"device": devices.pop()})) if len(devices) == 1 else step
+    return replace(step, op=step.op.read_only_on(devices.pop())) if len(devices) == 1 else step
 
 
 class _Block:

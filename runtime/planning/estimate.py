@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tightrope.nodes.intake import Intake
+from tightrope.nodes.input_kind import InputKind
 from tightrope.runtime.checking.scope import Fault, type_at
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Step
 from tightrope.schemas.errors import InputError
@@ -78,8 +78,8 @@ class _Pricer:
         return self._type(read).nbytes if read.path else self.sizes.get(read.slot, 0)
 
     def _call(self, step: Call) -> None:
-        if isinstance(step.op, Intake):
-            self._types[step.args[0].slot] = (self._item or {}).get(step.name) or step.op.example()
+        if isinstance(step.op, InputKind):
+            self._types[step.args[0].slot] = (self._item or {}).get(step.name) or step.op.example_type()
         try:
             contract = step.op.contract(
                 *map(self._type, step.args), **{k: self._type(v) for k, v in step.named.items()}

@@ -18,6 +18,7 @@ import click
 from tightrope.batch.job import Outcome
 from tightrope.batch.sources import Item, Label, Reader
 from tightrope.loading import load
+from tightrope.nodes.inputs.image import ImageInput
 from tightrope.reports.drawing import Draw, load_font, marks_in, system_font
 from tightrope.reports.text import printable
 from tightrope.runtime.build_graph import check
@@ -55,7 +56,7 @@ class Pictures:
 
     def __init__(self, folder: Path, font: Path | None, reader: Reader) -> None:
         """Refuses now what it can, and creates nothing."""
-        images = [name for name, kind in reader.kinds.items() if kind == "image"]
+        images = [name for name, kind in reader.kinds.items() if isinstance(kind, ImageInput)]
         if not images:
             raise click.UsageError("--draw needs a pipeline with an image input")
         self._input = reader.free if reader.free in images else images[0]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tightrope.nodes.inputs.listing import SUFFIXES, files_in, text_in
+from tightrope.nodes.listing import files_in
+from tightrope.nodes.registry import input_kind
 from tightrope.runtime.models.digests import digest_files
 from tightrope.runtime.preparing.precision.collecting import MOST_ITEMS, spread
 from tightrope.schemas.errors import InputError, PipelineError
@@ -26,29 +27,27 @@ class Calibration:
     def items(self) -> dict[str, dict[str, Any]]:
         return {
             str(paths[0]): {
-                name: _text_in(path) if self.inputs[name].type == "text" else path
-                for name, path in zip(self.files, paths, strict=True)
+                name: _argument(self.inputs[name], path) for name, path in zip(self.files, paths, strict=True)
             }
             for paths in zip(*self.files.values(), strict=True)
         }
 
 
-def _text_in(path: Path) -> str:
+def _argument(spec: InputSpec, path: Path) -> Any:
     try:
-        return text_in(path)
+        return input_kind(spec).from_argument(str(path))
     except InputError as error:  # Here it is the pipeline that cannot be set up.
         raise PipelineError(str(error)) from None
 
 
 def _files_for(folder: Path, spec: InputSpec) -> list[str]:
-    suffixes, found = SUFFIXES[spec.type], []
-    for name, error in files_in(str(folder), lambda path: path.lower().endswith(suffixes), None):
+    kind, found = input_kind(spec), []
+    for name, error in files_in(str(folder), kind.has_suffix, None):
         if error or not os.access(name, os.R_OK):
             raise PipelineError(error or f"cannot read the calibration file {name}")
         found.append(name)
     if not found:
-        wanted = "images" if spec.type == "image" else f"{' or '.join(suffixes)} files"
-        raise PipelineError(f"the calibration folder {folder} holds no {wanted}")
+        raise PipelineError(f"the calibration folder {folder} holds no {kind.describe_files()}")
     return found
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tightrope.nodes.intake import as_tensor
+from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime import cache
 from tightrope.runtime.execution.rows import value_at
 from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, Step, slots_used, walk

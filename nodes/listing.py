@@ -11,20 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tightrope.schemas.errors import InputError
-from tightrope.schemas.units import MiB, format_size
-
-# What a folder is searched for, besides videos. A file that is named directly may have any suffix.
-SUFFIXES = {
-    "image": (
-        *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
-        *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
-    ),
-    "tensor": (".npy", ".pb"),
-    "text": (".txt", ".md"),
-}
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
-MOST_TEXT_BYTES = MiB
 
 log = logging.getLogger("tightrope")
 
@@ -64,15 +51,3 @@ def files_in(folder: str, wanted: Callable[[str], bool], avoided: Path | None) -
 
 def _children(folder: str, names: Iterable[str]) -> Iterator[str]:
     return (os.path.join(folder, name) for name in names if not name.startswith(".") and name.lower() not in _LITTER)
-
-
-def text_in(path: str | os.PathLike[str]) -> str:
-    """A file given for a text input."""
-    try:
-        if Path(path).stat().st_size > MOST_TEXT_BYTES:
-            raise InputError(f"{path} is larger than {format_size(MOST_TEXT_BYTES)}, the limit for a text file")
-        return Path(path).read_text(encoding="utf-8-sig").removesuffix("\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
