@@ -34,14 +34,15 @@ _OTHER_WORDS = {"from": "in", "if": "when", "input": "in", "inputs": "in"}
 class Files:
     """Finds what a pipeline names, and remembers which files those were."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, snapshots: bool = True) -> None:
+        self._snapshots = snapshots  # A pipeline that is only checked, and never run, needs none.
         self.found: dict[Path, None] = {}
         self._sources: dict[tuple[object, ...], Source] = {}
 
     def model(self, name: str, spec: ModelSpec, folder: Path) -> Source:
         key = (spec.path, spec.data, spec.entry, spec.engine, spec.python, spec.cache, folder)
         if key not in self._sources:
-            self._sources[key] = sources.resolve(name, spec, folder)
+            self._sources[key] = sources.resolve(name, spec, folder, snapshot=self._snapshots)
         return self._sources[key]
 
     def file(self, name: str, folder: Path) -> Path:
@@ -52,7 +53,7 @@ class Files:
 
 def check(document: Document, files: Files | None = None) -> Graph:
     """Check a pipeline and give its graph. Raises PipelineError with every problem found."""
-    files = files or Files()
+    files = files or Files(snapshots=False)
     checking = check_document(document, _read_resources(document, files))
     try:
         request = next(checking)

@@ -27,6 +27,14 @@ class ModelFile:
 
 
 @dataclass(frozen=True, slots=True)
+class Inspection:
+    """What an engine reads from a model's file without reading its weights."""
+
+    signature: Signature
+    weight_files: Mapping[str, int] = field(default_factory=dict)  # Other files it needs, and their least sizes.
+
+
+@dataclass(frozen=True, slots=True)
 class Source:
     """A model that has been found and inspected."""
 
@@ -34,6 +42,7 @@ class Source:
     engine: str
     signature: Signature
     weight_files: tuple[Path, ...] = ()
+    digest: str = ""  # Of its files' contents. It is empty if the model was only inspected, and not loaded.
 
 
 @dataclass(frozen=True, slots=True)

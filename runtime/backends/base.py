@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
-from tightrope.schemas.signature import Signature
+from tightrope.schemas.facts import Inspection as Inspection
 from tightrope.schemas.types import TensorType, plain_shape
 from tightrope.schemas.values import Array
 
@@ -39,12 +39,6 @@ class Caller(Protocol):
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
         """Give a way to stop this run from another thread."""
-
-
-@dataclass(frozen=True, slots=True)
-class Inspection:
-    signature: Signature
-    weight_files: Mapping[str, int] = field(default_factory=dict)  # Other files it needs, and their least sizes.
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,3 +59,8 @@ def backend_class(engine: str) -> type[Backend]:
 
 def engine_for(path: str | None) -> str:
     return ENGINE_BY_SUFFIX.get(Path(path or "").suffix.lower(), DEFAULT_ENGINE)
+
+
+def is_built_in(engine: str) -> bool:
+    """Say whether an engine is one of Tightrope's own, in this process or in a worker."""
+    return engine.partition("@")[0] in _BUILT_IN

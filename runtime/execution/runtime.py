@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import backend_class
 from tightrope.runtime.execution.blueprint import Blueprint
@@ -59,6 +60,7 @@ class Core:
         # Without a budget, a tenth is left for the system and for the page cache.
         self._host_capacity = stated.get(HOST) or usable_bytes() * 9 // 10 - (0 if whole_process else resident_bytes())
         atexit.register(self.close)
+        cache.add_user()
 
     def check_process(self) -> None:
         if os.getpid() != self._process:
@@ -223,3 +225,4 @@ class Core:
             for key in self._workspaces:
                 self._backends[key].close()
             atexit.unregister(self.close)
+            cache.remove_user()

@@ -1,1 +1,1 @@
-"""From a model's name to prepared files in the cache."""
+"""From a model's name in a pipeline to files that will not change, and its signature."""

@@ -7,10 +7,9 @@ from typing import Any
 import onnx
 from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from tightrope.runtime.backends.base import Inspection
 from tightrope.runtime.onnx.skeleton import Skeleton, bytes_of, tensors_in
 from tightrope.schemas.dtypes import FROM_ONNX
-from tightrope.schemas.facts import ModelFile
+from tightrope.schemas.facts import Inspection, ModelFile
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.types import TensorType
 

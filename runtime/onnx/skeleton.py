@@ -137,6 +137,9 @@ class Skeleton:
         for tensor in filter(is_external, tensors_in(self.model.graph)):
             tensor.data_location = TensorProto.EXTERNAL  # A later field in the file may have said otherwise.
 
+    def tensors(self) -> Iterator[TensorProto]:
+        return tensors_in(self.model.graph)
+
     def _path(self, location: str) -> Path:
         if self._file.weights_folder is None:
             raise PipelineError(f"{self._file.label} keeps its weights in {location}, so give the model as a file")

@@ -28,7 +28,10 @@ def list_entries() -> None:
 
 @command.command()
 def clear() -> None:
-    """Empty the cache. The next run prepares its models again."""
+    """Empty the cache, but for what running pipelines use. The next run prepares its models again."""
     from tightrope.runtime import cache
 
-    print_lines([f"freed {format_size(cache.clear())} in {cache.cache_root()}"])
+    cleared = cache.clear()
+    print_lines([f"freed {format_size(cleared.freed_bytes)} in {cache.cache_root()}"])
+    if cleared.held_bytes:
+        print_lines([f"kept {format_size(cleared.held_bytes)} that running pipelines use; clear again when they end"])

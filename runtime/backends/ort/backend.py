@@ -22,8 +22,6 @@ from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.units import KiB
 
-_PREPARED_VERSION = 3  # Raise it when preparing would give other files or facts.
-
 
 class OrtBackend(Backend):
     def __new__(cls, device: str) -> OrtBackend:
@@ -68,7 +66,7 @@ class OrtBackend(Backend):
 
     def identity(self) -> str:
         machine = (package_identity("onnxruntime"), cpu_identity(), mapping.can_drop_pages())
-        return cache.key_of(_PREPARED_VERSION, *machine)
+        return cache.key_of(*machine)
 
     def start(self) -> None:
         self.resize_work(KiB)

@@ -30,7 +30,6 @@ from tightrope.runtime.system.child import call_in_child
 from tightrope.schemas.errors import EngineError, PipelineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Probe
 
-_QUANTISER_VERSION = 1
 _log = logging.getLogger("tightrope")
 
 
@@ -117,7 +116,7 @@ class Bench:
         """The key of the int8 model in the cache."""
         use = self._graph.models[model]
         calibration = samples.calibration if kind_of(use).is_convolutional else ()
-        tools = (_QUANTISER_VERSION, package_identity("onnxruntime"), cpu_identity())
+        tools = (package_identity("onnxruntime"), cpu_identity())
         key = cache.key_of(content_digest(use.source), calibration and samples.digest, tools)
         if not cache.find("int8", key):
             doing = f"quantising {use.source.file.label}"

@@ -11,7 +11,6 @@ from tightrope.runtime.graph.steps import Graph, Infer, ModelUse, walk
 from tightrope.runtime.models import sources
 from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.runtime.system.memory import usable_cores
-from tightrope.schemas.spec import ModelSpec
 from tightrope.schemas.types import TensorType
 
 OPENVINO = "openvino"
@@ -32,12 +31,13 @@ def as_variant(graph: Graph, defaults: ModelDefaults, model: str, variant: Varia
     use = graph.models[model]
     source = replace(use.source, engine=variant.engine)
     if variant.int8_key:
-        copy = sources.resolve(model, ModelSpec(path="model.onnx"), cache.folder_of("int8", variant.int8_key))
+        copy = sources.resolve_cached(source.file.label, cache.folder_of("int8", variant.int8_key) / "model.onnx")
         source = replace(
             source,
             file=replace(copy.file, label=f"{source.file.label} in int8"),
             signature=replace(source.signature, weight_bytes=copy.signature.weight_bytes),
             weight_files=copy.weight_files,
+            digest=copy.digest,
         )
     # To its engine, a quantised copy is just a model to run as it is.
     spec = use.spec.model_copy(
