@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from tightrope.runtime import cache
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE, backend_class
-from tightrope.runtime.backends.survey import devices_of
 from tightrope.runtime.execution.runtime import Core
 from tightrope.runtime.graph.steps import Graph, Infer, ModelUse, walk
 from tightrope.runtime.memo import Memo
 from tightrope.runtime.models.sources import content_digest
 from tightrope.runtime.planning.place import ModelDefaults
+from tightrope.runtime.preparing.devices import devices_of
 from tightrope.runtime.preparing.precision.variants import OPENVINO, Variant, as_variant, tuned
 from tightrope.schemas.spec import InputSpec
 from tightrope.schemas.units import MiB, format_size

@@ -1,4 +1,4 @@
-"""What prepared files depend on, found without importing an engine."""
+"""Describes the packages and hardware that prepared files depend on, without importing an engine."""
 
 from __future__ import annotations
 
@@ -9,19 +9,26 @@ from pathlib import Path
 
 from tightrope.schemas.errors import EngineError
 
+_DEVICE_FILES = ("nvidia[0-9]*", "dri/renderD*", "dxg", "davinci[0-9]*", "accel/*", "bpu*", "nvhost-gpu", "nvgpu")
+
 
 @cache
 def package_identity(module: str) -> list[str]:
-    """The names of the distributions that hold `module`, with their versions. Several wheels can provide one."""
+    """Give the names and versions of the distributions that hold `module`. Several wheels can provide one."""
     spec = find_spec(module)
     if spec is None or spec.origin is None:
         raise EngineError(f"{module} is not installed; run `pip install {module}`")
-    return sorted(each.name for each in Path(spec.origin).parents[1].glob(f"{module}*.dist-info"))
+    return sorted(folder.name for folder in Path(spec.origin).parents[1].glob(f"{module}*.dist-info"))
 
 
 @cache
 def cpu_identity() -> list[str]:
-    """Packed weights are laid out for the instructions that the CPU has."""
+    """Give the CPU's kind and instruction sets, for which packed weights are laid out."""
     from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found,unused-ignore]
 
     return [platform.machine(), *sorted(name for name, present in __cpu_features__.items() if present)]
+
+
+def accelerator_nodes() -> list[str]:
+    """Give the paths of Linux's device files for GPUs and NPUs."""
+    return sorted(str(path) for pattern in _DEVICE_FILES for path in Path("/dev").glob(pattern))

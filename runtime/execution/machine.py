@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device
 from tightrope.runtime.backends.registry import backend_class, installed_engines
-from tightrope.runtime.backends.survey import devices_of
 from tightrope.runtime.graph.steps import BackendKey, ModelUse
 from tightrope.runtime.models.sources import content_digest
+from tightrope.runtime.preparing.devices import devices_of
 from tightrope.runtime.preparing.facts import facts_of
 from tightrope.runtime.preparing.jobs import Cut, job_for
 from tightrope.schemas.errors import PipelineError, TightropeError, did_you_mean

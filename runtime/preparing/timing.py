@@ -14,7 +14,7 @@ import numpy as np
 
 from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Model, WorkExceeded
-from tightrope.runtime.backends.probing import NoBudgetCaller, example_inputs
+from tightrope.runtime.backends.measuring import NoBudgetCaller, example_inputs
 from tightrope.runtime.memo import Memo
 from tightrope.runtime.system.memory import usable_cores
 from tightrope.schemas.errors import EngineError

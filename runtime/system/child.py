@@ -1,40 +1,210 @@
-"""Calls in a short-lived process, so that heavy imports and the heap they leave never join the one that runs items."""
+"""Calls in a short-lived process, so that heavy imports and the heap they leave never join the one that runs items.
+
+A child's memory counts against the budget, so on Linux it is held to the room that the budget leaves, in two ways.
+The kernel refuses it any writable memory past that room (RLIMIT_DATA), which stops a large allocation before it is
+touched. Pages of read-only files are resident too and escape that limit, so the parent also reads the child's
+resident size every few milliseconds, and kills it if that passes the room.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import errno
+import importlib
+import mmap
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypeVar
 
+from tightrope.runtime.system.memory import LINUX, libc, resident_bytes, status_bytes, usable_bytes
 from tightrope.schemas.errors import EngineError, TightropeError
+from tightrope.schemas.units import KiB, MiB, format_size
 
 T = TypeVar("T")
 
+LEAST_ROOM_BYTES = 84 * MiB  # An interpreter with an engine can do no useful work in less.
+_CODE_BYTES = 24 * MiB  # The part of the room that is kept for the pages of libraries.
+_STACK_BYTES = MiB
+_WATCH_SECONDS = 0.002
+# Large blocks go back to the system at once, so that the memory that a child has reserved is memory that it uses.
+_HEAP_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(128 * KiB), "MALLOC_ARENA_MAX": "1"}
+# Native libraries report a refused allocation only in their text.
+_SIGNS_OF_NO_MEMORY = ("bad_alloc", "Cannot allocate memory", "Arena alloc failed", "failed to map segment")
+
+_room_for_children: ContextVar[Callable[[], int] | None] = ContextVar("room_for_children", default=None)
+_own_room: int | None = None  # It is set only in a child that has a limit.
+
+
+class ChildOutOfMemory(EngineError):
+    """A child could not do its work in `room_bytes`. `needed_bytes` is the room in which it is expected to."""
+
+    def __init__(self, doing: str, room_bytes: int, needed_bytes: int) -> None:
+        super().__init__(doing, room_bytes, needed_bytes)
+        self.doing = doing
+        self.room_bytes = room_bytes
+        self.needed_bytes = needed_bytes
+
+    def __str__(self) -> str:
+        return (
+            f"{self.doing} needs about {format_size(self.needed_bytes)}, "
+            f"and the budget leaves {format_size(self.room_bytes)} for that"
+        )
+
+
+@contextmanager
+def children_limited_to(room: Callable[[], int]) -> Iterator[None]:
+    """Hold each child that this thread starts inside the block to the resident bytes that `room` gives at the time."""
+    token = _room_for_children.set(room)
+    try:
+        yield
+    finally:
+        _room_for_children.reset(token)
+
+
+def room_for_child() -> int | None:
+    """Give the resident bytes that a child started now could take, or None if it would have no limit."""
+    room = _room_for_children.get()
+    return None if room is None else room()
+
 
 def call_in_child(doing: str, function: Callable[..., T], *arguments: Any) -> T:
-    """`function` and its arguments must pickle. `doing` completes the sentence "... failed"."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", __name__]
+    """Call `function` in a new process. It and its arguments must pickle. `doing` completes the sentence "... failed".
+
+    A child that does not fit its room raises ChildOutOfMemory. Where the room is less than any child needs, the budget
+    cannot hold while it runs, and it is given what it takes.
+    """
+    room = room_for_child() if LINUX else None
+    if room is None or room >= LEAST_ROOM_BYTES:
+        return _call(doing, function, arguments, room)
+    room = 2 * LEAST_ROOM_BYTES
+    while True:
+        try:
+            return _call(doing, function, arguments, room)
+        except ChildOutOfMemory as error:
+            room = max(2 * room, error.needed_bytes)
+            if room > usable_bytes():
+                raise
+
+
+def _call(doing: str, function: Callable[..., T], arguments: tuple[Any, ...], room: int | None) -> T:
+    search_path = os.pathsep.join(filter(None, sys.path))
+    environment = os.environ | _HEAP_SETTINGS | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
         assert child.stdin and child.stdout
         try:
+            pickle.dump(room, child.stdin)
             pickle.dump((function, arguments), child.stdin)
             child.stdin.flush()
+            if room is not None:
+                _watch_until_reply(child, room)
             result: T | Exception = pickle.load(child.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             status = child.wait()
+            # Many libraries abort when an allocation is refused. With ample room, a crash has another cause.
+            if room is not None and status < 0 and room < usable_bytes() // 2:
+                raise ChildOutOfMemory(doing, room, 2 * room) from None
             cause = f"signal {-status}, perhaps for want of memory" if status < 0 else f"exit status {status}"
             raise EngineError(f"{doing} failed: its process ended with {cause}") from None
         finally:
             child.kill()
+    if isinstance(result, MemoryError) and room is not None:
+        raise ChildOutOfMemory(doing, room, 2 * room)
+    if isinstance(result, TightropeError):
+        raise result
     if isinstance(result, Exception):
-        raise result if isinstance(result, TightropeError) else EngineError(f"{doing} failed: {result}")
+        raise EngineError(f"{doing} failed: {result}")
     return result
+
+
+def _watch_until_reply(child: subprocess.Popen[bytes], room: int) -> None:
+    """Return when the child has replied or ended. It is killed if its resident memory passes `room` before that."""
+    assert child.stdout
+    replies = select.poll()
+    replies.register(child.stdout, select.POLLIN)
+    with Path(f"/proc/{child.pid}/statm").open("rb", buffering=0) as sizes:
+        while not replies.poll(1000 * _WATCH_SECONDS):
+            resident_pages = int(os.pread(sizes.fileno(), 256, 0).split()[1])
+            if resident_pages * mmap.PAGESIZE > room:
+                child.kill()
+
+
+# The rest of this module is for code that runs in a child.
+
+
+def own_room() -> int | None:
+    """Give the resident bytes that this process is held to, or None if it is not a child with a limit."""
+    return _own_room
+
+
+def spare_bytes() -> int:
+    """Give how much more this process may allocate."""
+    if _own_room is None:
+        return usable_bytes()
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if limit == resource.RLIM_INFINITY:
+        return max(0, _own_room - resident_bytes())
+    return max(0, limit - status_bytes("VmData"))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether `error` comes from an allocation that the system refused."""
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return True
+    return any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+
+
+def allow_reservations() -> None:
+    """Lift the kernel's limit, for a library that reserves far more than it touches. The parent still watches."""
+    if _own_room is not None:
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+
+
+def shed_library_pages() -> None:
+    """Drop the resident code of shared libraries, most of which ran only while it was imported."""
+    if not LINUX:
+        return
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions, *rest = line.split(None, 5)
+        if permissions == b"r-xp" and b".so" in rest[-1]:
+            start, end = (int(address, 16) for address in addresses.split(b"-"))
+            libc().madvise(start, end - start, mmap.MADV_DONTNEED)
+
+
+def _limit_self(room: int) -> None:
+    global _own_room
+    import resource
+
+    # Importing numpy reserves a large buffer that it does not touch, which must not count against the room.
+    importlib.import_module("numpy")
+    _use_small_stacks()
+    untouched = status_bytes("VmData") - status_bytes("RssAnon")
+    limit = untouched + room - _CODE_BYTES
+    _, most = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if most == resource.RLIM_INFINITY else min(limit, most), most))
+    _own_room = room
+
+
+def _use_small_stacks() -> None:
+    """The whole of a thread's stack counts against the limit, and by default that is 8 MiB."""
+    attributes = ctypes.create_string_buffer(256)  # Larger than a pthread_attr_t on any processor.
+    libc().pthread_attr_init(attributes)
+    libc().pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
+    libc().pthread_setattr_default_np(attributes)
 
 
 def _die_with_parent() -> None:
@@ -46,18 +216,21 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports Ctrl-C.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Engines print.
-    function, arguments = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    room = pickle.load(sys.stdin.buffer)
+    if room is not None:
+        _limit_self(room)
     try:
+        function, arguments = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_die_with_parent, daemon=True).start()
         result = function(*arguments)
-    except TightropeError as error:
-        result = error
     except Exception as error:
-        result = RuntimeError(f"{type(error).__name__}: {error}")  # The original may need an engine to unpickle.
-    sys.stderr.flush()
+        if is_out_of_memory(error):
+            result = MemoryError("there is not enough memory")
+        elif isinstance(error, TightropeError):
+            result = error
+        else:
+            result = RuntimeError(f"{type(error).__name__}: {error}")  # The original may need an engine to unpickle.
+    with suppress(OSError):
+        sys.stderr.flush()
     pickle.dump(result, replies)
     replies.flush()
-
-
-if __name__ == "__main__":
-    _serve()

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 
 from tightrope.runtime.backends.ort.backend import OrtBackend
-from tightrope.runtime.backends.survey import devices_of
+from tightrope.runtime.preparing.devices import devices_of
 
 
 @cache

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
+from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
 from tightrope.runtime.backends.openvino.model import CompiledModel
-from tightrope.runtime.backends.probing import NoBudgetCaller, peak_growth
 from tightrope.runtime.system.memory import resident_bytes, status_bytes, trim_heap
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.units import KiB

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tightrope.runtime import cache
+from tightrope.runtime.backends.measuring import ProbeRun
 from tightrope.runtime.backends.openvino.engine import cause_of, core, has_bf16, ov
 from tightrope.runtime.backends.openvino.inspect import is_ir, names_of
 from tightrope.runtime.backends.openvino.measure import footprint
 from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, Recipe, reshape
-from tightrope.runtime.backends.probing import ProbeRun
 from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes, usable_cores
 from tightrope.schemas.errors import EngineError, PipelineError, TightropeError
 from tightrope.schemas.facts import Job, ModelFacts, Segment

@@ -11,13 +11,12 @@ from typing import Any
 
 from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
-from tightrope.runtime.backends.identity import cpu_identity, package_identity
+from tightrope.runtime.backends.identity import accelerator_nodes, cpu_identity, package_identity
 from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
 from tightrope.runtime.backends.ort.options import checked
-from tightrope.runtime.backends.survey import accelerator_nodes
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.units import KiB

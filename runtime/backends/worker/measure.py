@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tightrope.runtime.backends.probing import example_inputs, guess_note
+from tightrope.runtime.backends.measuring import example_inputs, guess_note
 from tightrope.runtime.backends.worker.driver import Description, Footprint, Spec
 from tightrope.runtime.backends.worker.link import WorkerLink
 from tightrope.schemas.errors import EngineError

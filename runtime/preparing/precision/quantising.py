@@ -16,12 +16,12 @@ from onnx import TensorProto, version_converter
 from tightrope.runtime import cache
 from tightrope.runtime.backends.identity import cpu_identity
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, saving_options, session_options
-from tightrope.runtime.backends.probing import shed_library_pages
 from tightrope.runtime.onnx.inspect import type_of_output
 from tightrope.runtime.onnx.pieces import Cutter, Span
 from tightrope.runtime.preparing.precision import layers, spool
 from tightrope.runtime.preparing.precision.ranges import Range, watch, widen
 from tightrope.runtime.preparing.precision.stitching import WEIGHTS_FILE, Stitcher
+from tightrope.runtime.system.child import shed_library_pages
 from tightrope.runtime.system.memory import trim_heap, usable_cores
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile

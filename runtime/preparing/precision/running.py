@@ -9,8 +9,9 @@ from contextlib import closing
 from pathlib import Path
 
 from tightrope.runtime.backends.base import Backend, Model, WorkExceeded
-from tightrope.runtime.backends.probing import NoBudgetCaller, shed_library_pages
+from tightrope.runtime.backends.measuring import NoBudgetCaller
 from tightrope.runtime.preparing.precision import spool
+from tightrope.runtime.system.child import shed_library_pages
 from tightrope.schemas.facts import HOST, Job, ModelFacts, Segment
 
 _LEAST_RUNS = 5

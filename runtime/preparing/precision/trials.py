@@ -12,7 +12,7 @@ from pathlib import Path
 from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
-from tightrope.runtime.backends.probing import example_inputs
+from tightrope.runtime.backends.measuring import example_inputs
 from tightrope.runtime.backends.registry import backend_class
 from tightrope.runtime.graph.steps import BackendKey, Call, Graph, Infer, ModelUse, walk
 from tightrope.runtime.memo import Memo

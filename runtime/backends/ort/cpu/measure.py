@@ -11,10 +11,10 @@ from pathlib import Path
 from onnx import TypeProto
 
 from tightrope.runtime.backends.base import WorkExceeded
+from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
 from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
-from tightrope.runtime.backends.probing import NoBudgetCaller, peak_growth
 from tightrope.runtime.cache import WEIGHTS_FILE
 from tightrope.runtime.onnx.inspect import type_of_output
 from tightrope.runtime.system.memory import status_bytes, trim_heap

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from tightrope.runtime.backends.base import WorkExceeded
+from tightrope.runtime.backends.measuring import NoBudgetCaller
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, run_options, saving_options
 from tightrope.runtime.backends.ort.rewrites.segment_boundaries import taking_blocked
 from tightrope.runtime.backends.ort.rewrites.tuning import Tuning, agree, edit
-from tightrope.runtime.backends.probing import NoBudgetCaller
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.onnx.pieces import Piece
 from tightrope.runtime.system.memory import trim_heap

@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from tightrope.runtime import cache
+from tightrope.runtime.backends.measuring import ProbeRun
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.measure import footprint, least_work
 from tightrope.runtime.backends.ort.cpu.model import Recipe
 from tightrope.runtime.backends.ort.cpu.optimise import STRAY_BYTES, optimise, with_arena_checked
 from tightrope.runtime.backends.ort.rewrites.tuning import Tuning, tuning_for
-from tightrope.runtime.backends.probing import ProbeRun, shed_library_pages
 from tightrope.runtime.onnx.pieces import Cutter, Piece, Span
+from tightrope.runtime.system.child import shed_library_pages
 from tightrope.schemas.errors import EngineError, PipelineError
 from tightrope.schemas.facts import Job, ModelFacts, Segment
 from tightrope.schemas.units import KiB, MiB

@@ -17,12 +17,12 @@ import numpy as np
 import onnx
 
 from tightrope.runtime import cache
+from tightrope.runtime.backends.measuring import NoBudgetCaller, ProbeRun, peak_growth
 from tightrope.runtime.backends.ort.device import files as device_files
 from tightrope.runtime.backends.ort.device.connection import Connection
 from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
 from tightrope.runtime.backends.ort.device.providers import CPU
 from tightrope.runtime.backends.ort.options import TENSORRT
-from tightrope.runtime.backends.probing import NoBudgetCaller, ProbeRun, peak_growth
 from tightrope.runtime.onnx.inspect import declared_type, type_of_output
 from tightrope.runtime.onnx.pieces import Cutter, Piece, Span
 from tightrope.runtime.onnx.skeleton import bytes_of, tensors_in

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.runtime.system.memory import LINUX, libc, resident_bytes, status_bytes
+from tightrope.runtime.system.memory import resident_bytes, status_bytes
 from tightrope.schemas.facts import ModelFacts, Probe, Segment
 from tightrope.schemas.types import TensorType, plain_shape
 from tightrope.schemas.values import Array
@@ -78,15 +77,6 @@ class ProbeRun:
             notes=tuple(dict.fromkeys(filter(None, (*notes, *self.failure)))),
             **rest,
         )
-
-
-def shed_library_pages() -> None:
-    """Drop the code that importing touched, most of which never runs again. Only for the child, which is all ours."""
-    for line in Path("/proc/self/maps").read_bytes().splitlines() if LINUX else ():
-        addresses, permissions, *rest = line.split(None, 5)
-        if permissions == b"r-xp" and b".so" in rest[-1]:
-            start, end = (int(each, 16) for each in addresses.split(b"-"))
-            libc().madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 @contextmanager
