@@ -18,3 +18,5 @@ class Signature:
     labels: tuple[str, ...] = field(default=(), repr=False)  # From the model's config, where it has them.
     metadata: Mapping[str, str] = field(default_factory=dict, repr=False)
     entries: tuple[str, ...] = ()  # The models in a packed file. If several and none is chosen, it has no tensors.
+    # It quantises tensors as it runs, by ranges that it takes over the whole batch.
+    is_dynamically_quantised: bool = field(default=False, repr=False)

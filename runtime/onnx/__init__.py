@@ -1,1 +1,1 @@
-"""Reading and cutting ONNX files without loading their weights. Imported only in the prepare child."""
+"""Reading and cutting ONNX files without loading their weights. Only child processes import this package."""

@@ -16,20 +16,56 @@ _HEAVY_BYTES = 16 * KiB
 _CUT_COST = 256 * KiB  # What one more session is worth, in bytes that cross.
 _UNKNOWN_BYTES = MiB
 _UNKNOWN_SIDE = 32
-_UNPASSABLE = 1 << 60
+_UNPASSABLE = 1 << 60  # The size given to a value that cannot pass from one segment to the next.
 _NOT_TENSORS = ("Sequence", "SplitToSequence", "Optional", "ZipMap")
+_LAYERS = ("Conv", "Gemm", "MatMul", "LayerNormalization")
+
+
+def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int) -> list[int]:
+    """Give the positions in the flow's line at which a new segment starts, without the first."""
+    weights = [flow.weight_bytes(node) for node in flow.line]
+    bytes_before = [0, *itertools.accumulate(weights)]
+    crossing = _crossing_bytes(flow, _tensor_sizes(model))
+    end = len(flow.line)
+    places = [0]
+    for at in range(1, end):
+        if bytes_before[at] and crossing[at] < _UNPASSABLE and _starts_a_layer(flow.line[at], weights[at]):
+            places.append(at)
+    places.append(end)
+    # A layer over the limit raises it: the peak is set by that layer anyway.
+    largest_layer = max(bytes_before[stop] - bytes_before[start] for start, stop in itertools.pairwise(places))
+    limit = max(segment_bytes, largest_layer)
+
+    # The cheapest way to reach each place, and the cut that comes before it on that way.
+    cost, previous = {0: 0}, {0: 0}
+    for index, stop in enumerate(places[1:], 1):
+        options = []
+        for earlier in reversed(range(index)):
+            start = places[earlier]
+            if bytes_before[stop] - bytes_before[start] > limit:
+                break
+            options.append((cost[start] + crossing[start] + _CUT_COST, start))
+        cost[stop], previous[stop] = min(options)
+
+    cuts = []
+    at = previous[end]
+    while at:
+        cuts.append(at)
+        at = previous[at]
+    return cuts[::-1]
 
 
 def _starts_a_layer(node: NodeProto, weight_bytes: int) -> bool:
-    """Cutting before anything else would split what engines fuse, such as a convolution and its activation."""
+    """Cutting before any other node would split what engines fuse, such as a convolution and its activation."""
     if node.op_type in ("BatchNormalization", "Add", "Mul", "Sub", "Div", "PRelu"):
         return weight_bytes >= MiB
-    layers = ("Conv", "Gemm", "MatMul", "LayerNormalization")
-    return weight_bytes >= _HEAVY_BYTES or (weight_bytes > 0 and any(name in node.op_type for name in layers))
+    if any(name in node.op_type for name in _LAYERS):
+        return weight_bytes > 0
+    return weight_bytes >= _HEAVY_BYTES
 
 
 def _tensor_sizes(model: ModelProto) -> dict[str, int]:
-    """Only for choosing between cuts, so a guess will do where inference fails."""
+    """Give each tensor's size. They serve only to choose between cuts, so a guess will do where inference fails."""
     sizes = {}
     for name, kind in inferred_types(model).items():
         if kind.dtype and kind.dtype not in DTYPES:
@@ -41,38 +77,14 @@ def _tensor_sizes(model: ModelProto) -> dict[str, int]:
 
 
 def _crossing_bytes(flow: Flow, sizes: dict[str, int]) -> list[int]:
-    """For each position in the line, the size of the tensors made before it and read from it on."""
+    """Give, for each position in the line, the size of the tensors that are made before it and read from it on."""
     reads = [*map(reads_of, flow.line), flow.outputs]
-    last_read = {name: index for index, names in enumerate(reads) for name in flow.needs(names).tensors}
+    last_read = {name: index for index, names in enumerate(reads) for name in flow.dependencies(names).tensors}
     changes = [0] * (len(reads) + 1)
     for index, node in enumerate(flow.line):
-        for name in filter(last_read.__contains__, node.output):
-            size = _UNPASSABLE if node.op_type.startswith(_NOT_TENSORS) else sizes.get(name, _UNKNOWN_BYTES)
-            changes[index + 1] += size
-            changes[last_read[name] + 1] -= size
+        for name in node.output:
+            if name in last_read:
+                size = _UNPASSABLE if node.op_type.startswith(_NOT_TENSORS) else sizes.get(name, _UNKNOWN_BYTES)
+                changes[index + 1] += size
+                changes[last_read[name] + 1] -= size
     return list(itertools.accumulate(changes))
-
-
-def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int) -> list[int]:
-    """Positions in the flow's line at which a new segment starts, without the first."""
-    weights = [flow.weight_bytes(node) for node in flow.line]
-    before = [0, *itertools.accumulate(weights)]
-    crossing = _crossing_bytes(flow, _tensor_sizes(model))
-    end = len(flow.line)
-    usable = (at for at in range(1, end) if before[at] and crossing[at] < _UNPASSABLE)
-    places = [0, *(at for at in usable if _starts_a_layer(flow.line[at], weights[at])), end]
-    # A layer over the limit raises it: the peak is set by that layer anyway.
-    limit = max(segment_bytes, *(before[stop] - before[start] for start, stop in itertools.pairwise(places)))
-
-    best: dict[int, tuple[int, int]] = {0: (0, 0)}  # The cheapest way to each place: its cost, and the cut before.
-    for index, stop in enumerate(places[1:], 1):
-        starts = itertools.takewhile(
-            lambda start, stop=stop: before[stop] - before[start] <= limit,  # type: ignore[misc]
-            (places[earlier] for earlier in range(index - 1, -1, -1)),
-        )
-        best[stop] = min((best[start][0] + crossing[start] + _CUT_COST, start) for start in starts)
-
-    cuts = [end]
-    while previous := best[cuts[-1]][1]:
-        cuts.append(previous)
-    return cuts[:0:-1]

@@ -1,4 +1,4 @@
-"""An ONNX graph as a line of working nodes, each with the constants that it needs."""
+"""An ONNX graph as a line of working nodes, each with the constants that it needs; and helpers for editing graphs."""
 
 from __future__ import annotations
 
@@ -8,30 +8,58 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from tightrope.runtime.onnx.skeleton import bytes_of, subgraphs, tensors_in_node
+from tightrope.runtime.onnx.skeleton import bytes_of, dense_bytes_of, subgraphs, tensors_in_node
 from tightrope.schemas.errors import PipelineError
 
-RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
+_RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    """Give a node's attributes as Python values, by name."""
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def opset_of(model: ModelProto) -> int:
+    """Give the version of ONNX's standard operators that a model uses, or 0 if it uses none."""
+    return next((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), 0)
+
+
+def weight_names(graph: GraphProto) -> set[str]:
+    """Give the names of a graph's initializers, dense and sparse. Older models list them among the inputs too."""
+    return {tensor.name for tensor in graph.initializer} | {sparse.values.name for sparse in graph.sparse_initializer}
+
+
+def is_random(node: NodeProto) -> bool:
+    """Say whether a node may give another result on the same inputs."""
+    if node.op_type.startswith(_RANDOM_OPS):
+        return True
+    if node.op_type == "Dropout" and any(node.input[2:]):  # Its third input can switch training on.
+        return True
+    return any(is_random(inner) for graph in subgraphs(node) for inner in graph.node)
 
 
 def reads_of(node: NodeProto) -> Iterator[str]:
-    """Its inputs, and whatever its subgraphs take from outside."""
+    """Give a node's inputs, and whatever its subgraphs take from outside."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
+        own = weight_names(graph) | {value.name for value in graph.input}
         own.update(name for inner in graph.node for name in inner.output)
-        used = (*(name for inner in graph.node for name in reads_of(inner)), *(each.name for each in graph.output))
+        used = [name for inner in graph.node for name in reads_of(inner)]
+        used += [value.name for value in graph.output]
         yield from (name for name in used if name not in own)
 
 
+def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    """Replace a graph's nodes. The new ones may include the old."""
+    copies = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
+    del graph.node[:]
+    graph.node.extend(copies)
+
+
 def rename(graph: GraphProto, renamed: Callable[[str], str]) -> None:
-    """Its tensors. Nodes lose their own names."""
+    """Rename every tensor in a graph, at any depth. Nodes lose their own names."""
     for node in graph.node:
         node.input[:] = map(renamed, list(node.input))
         node.output[:] = map(renamed, list(node.output))
@@ -41,44 +69,56 @@ def rename(graph: GraphProto, renamed: Callable[[str], str]) -> None:
             rename(inner, renamed)
     for value in (*graph.input, *graph.output, *graph.value_info):
         value.name = renamed(value.name)
-    for weight in graph.initializer:
+    for weight in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
         weight.name = renamed(weight.name)
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class Dependencies:
+    """All that a segment must hold or be given in order to have some tensors."""
+
     nodes: tuple[NodeProto, ...]  # Repeatable nodes, in order.
     weights: tuple[str, ...]
+    sparse_weights: tuple[str, ...]
     tensors: tuple[str, ...]  # From the model's inputs or from working nodes.
 
 
 class Flow:
-    """Nodes that compute only from constants, and DequantizeLinear, are not in the line: every segment that needs one
-    repeats it. That keeps weights out of the tensors between segments, and quantised operators fusable."""
+    """A flow puts a graph's working nodes in one line, which can be cut at any position.
+
+    Nodes that compute only from constants, and DequantizeLinear, are not in the line: every segment that needs one
+    repeats it. That keeps weights out of the tensors between segments, and quantised operators fusable.
+    """
 
     def __init__(self, graph: GraphProto) -> None:
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
-        self.inputs = tuple(value.name for value in graph.input if value.name not in self.weights)
+        self.sparse_weights = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        constants = weight_names(graph)
+        self.inputs = tuple(value.name for value in graph.input if value.name not in constants)
         self.outputs = tuple(value.name for value in graph.output)
         self.line: list[NodeProto] = []
-        self._repeatable: dict[str, tuple[int, NodeProto]] = {}
-        constant = set(self.weights)
+        self._repeatable: dict[str, tuple[int, NodeProto]] = {}  # By output: the node's position, and the node.
         for position, node in enumerate(self._useful_in_order(graph)):
-            folds = constant.issuperset(reads_of(node)) and not node.op_type.startswith(RANDOM_OPS)
-            if folds:
-                constant.update(node.output)
-            if folds or node.op_type == "DequantizeLinear":
+            is_constant = constants.issuperset(reads_of(node)) and not is_random(node)
+            if is_constant:
+                constants.update(node.output)
+            if is_constant or node.op_type == "DequantizeLinear":
                 self._repeatable.update(dict.fromkeys(node.output, (position, node)))
             else:
                 self.line.append(node)
 
     def _useful_in_order(self, graph: GraphProto) -> Iterator[NodeProto]:
-        """The file's own order where that is valid. networkx would cost the prepare child 19 MiB of the budget."""
+        """Give the nodes that lead to an output, in the file's own order where that is valid.
+
+        It uses graphlib, since networkx would cost the child 19 MiB of the budget.
+        """
         maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
         sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
-        useful, pending = set(), [maker[name] for name in self.outputs if name in maker]
+        useful = set()
+        pending = [maker[name] for name in self.outputs if name in maker]
         while pending:
-            if (index := pending.pop()) not in useful:
+            index = pending.pop()
+            if index not in useful:
                 useful.add(index)
                 earlier = [maker[name] for name in reads_of(graph.node[index]) if name in maker]
                 sorter.add(index, *earlier)
@@ -91,10 +131,12 @@ class Flow:
         while sorter.is_active():
             for index in sorter.get_ready():
                 heapq.heappush(ready, index)
-            sorter.done(index := heapq.heappop(ready))
-            yield graph.node[index]
+            first = heapq.heappop(ready)
+            sorter.done(first)
+            yield graph.node[first]
 
-    def needs(self, names: Iterable[str]) -> Needs:
+    def dependencies(self, names: Iterable[str]) -> Dependencies:
+        """Trace these tensors back through repeatable nodes, to weights and to tensors that must be given."""
         nodes: dict[int, NodeProto] = {}
         found: dict[str, None] = {}
         pending = list(names)[::-1]
@@ -102,16 +144,23 @@ class Flow:
             name = pending.pop()
             if name not in self._repeatable:
                 found[name] = None
-            elif (entry := self._repeatable[name])[0] not in nodes:
-                nodes[entry[0]] = entry[1]
-                pending.extend(reads_of(entry[1]))
-        return Needs(
+                continue
+            position, node = self._repeatable[name]
+            if position not in nodes:
+                nodes[position] = node
+                pending.extend(reads_of(node))
+        return Dependencies(
             tuple(nodes[position] for position in sorted(nodes)),
             tuple(name for name in found if name in self.weights),
-            tuple(name for name in found if name not in self.weights),
+            tuple(name for name in found if name in self.sparse_weights),
+            tuple(name for name in found if name not in self.weights and name not in self.sparse_weights),
         )
 
     def weight_bytes(self, node: NodeProto) -> int:
-        needs = self.needs(reads_of(node))
-        inner = (tensor for each in (node, *needs.nodes) for tensor in tensors_in_node(each))
-        return sum(map(bytes_of, (*inner, *(self.weights[name] for name in needs.weights))))
+        """Give the size of all the weights that a segment must hold for this node."""
+        needed = self.dependencies(reads_of(node))
+        tensors = [self.weights[name] for name in needed.weights]
+        for holder in (node, *needed.nodes):
+            tensors += tensors_in_node(holder)
+        sparse_bytes = sum(dense_bytes_of(self.sparse_weights[name]) for name in needed.sparse_weights)
+        return sum(map(bytes_of, tensors)) + sparse_bytes

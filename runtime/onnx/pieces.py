@@ -8,19 +8,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, NodeProto, TypeProto
+from onnx import GraphProto, ModelProto, NodeProto, TypeProto, inliner
 
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.onnx.cuts import choose_cuts
-from tightrope.runtime.onnx.flow import RANDOM_OPS, Flow, reads_of, rename
+from tightrope.runtime.onnx.flow import Dependencies, Flow, is_random, reads_of, rename
 from tightrope.runtime.onnx.skeleton import (
     Skeleton,
+    all_nodes,
     append_weight,
     bytes_of,
     is_external,
     refer,
     subgraphs,
-    tensors_in,
+    tensors_in_model,
+    tensors_in_node,
 )
 from tightrope.runtime.onnx.splitting import split_large_layers
 from tightrope.schemas.errors import PipelineError
@@ -33,17 +35,20 @@ _INITIALIZERS_NEED_NO_INPUTS = 4  # The first IR version in which that is so.
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A run of nodes, with the model's own names for the tensors that it takes and gives."""
+    """A span is the run of nodes between two cuts, with the model's own names for what it takes and gives."""
 
     nodes: tuple[NodeProto, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    alive_after: frozenset[str]
+    alive_after: frozenset[str]  # What later spans read, and the model's outputs.
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A span as a model. Its tensors have other names but the same order, and its weights are still in the source."""
+    """A piece is a span made into a model of its own, from which an engine prepares a segment.
+
+    Its inputs and outputs have other names than the span's, but the same order. Its weights are still in the source.
+    """
 
     model: ModelProto
     digest: str
@@ -52,13 +57,15 @@ class Piece:
 
     @property
     def is_random(self) -> bool:
-        return any(node.op_type.startswith(RANDOM_OPS) for node in self.model.graph.node)
+        """Whether two runs on the same inputs may differ."""
+        return any(map(is_random, all_nodes(self.model)))
 
     def write(self, folder: Path) -> Path:
+        """Write the model and its weights into `folder`, and give the model's path."""
         model = ModelProto()
         model.CopyFrom(self.model)
         with (folder / WEIGHTS_FILE).open("wb") as weights:
-            for tensor in filter(is_external, tensors_in(model.graph)):
+            for tensor in filter(is_external, tensors_in_model(model)):
                 append_weight(tensor, weights, WEIGHTS_FILE, self.skeleton.read(tensor))
         path = folder / MODEL_FILE
         path.write_bytes(model.SerializeToString())
@@ -66,10 +73,14 @@ class Piece:
 
 
 class Cutter:
+    """A cutter divides a model into spans with about `segment_bytes` of weights, or leaves it whole if that is None."""
+
     def __init__(self, file: ModelFile, segment_bytes: int | None) -> None:
         self._segment_bytes = segment_bytes
         self.skeleton = Skeleton(file)
-        self.skeleton.inline_small_constants()
+        self.skeleton.inline_constants()
+        if segment_bytes and _hides_weights_in_functions(self.skeleton.model, segment_bytes):
+            self.skeleton.model = _with_functions_inlined(self.skeleton.model)
         graph = self.skeleton.model.graph
         _lift_constants(graph)
         if segment_bytes:
@@ -80,11 +91,12 @@ class Cutter:
         self._declared_outputs = {value.name: value.type.tensor_type.elem_type for value in graph.output}
 
     def as_given(self) -> Span:
-        """The whole model, with its own inputs and outputs, for running the file itself."""
+        """Give the whole model as a span, with its own inputs and outputs, for running the file itself."""
         flow = self._flow
         return Span(tuple(flow.line), flow.inputs, flow.outputs, frozenset(flow.outputs))
 
     def spans(self) -> list[Span]:
+        """Give the spans in the order in which they run."""
         flow, segment_bytes = self._flow, self._segment_bytes
         cuts = choose_cuts(self.skeleton.model, flow, segment_bytes) if segment_bytes and flow.line else []
         spans: list[Span] = []
@@ -97,14 +109,20 @@ class Cutter:
                 made += [name for name in flow.outputs if name not in in_line]
             outputs = tuple(name for name in made if name in wanted)
             inner = {name for node in nodes for name in node.output}
-            reads = flow.needs([*(name for node in nodes for name in reads_of(node)), *outputs]).tensors
-            inputs = tuple(name for name in reads if name not in inner)
+            inputs = tuple(name for name in self._dependencies(nodes, outputs).tensors if name not in inner)
             spans.append(Span(tuple(nodes), inputs, outputs, frozenset(wanted)))
             wanted = wanted.difference(outputs).union(inputs)
         return spans[::-1]
 
+    def _dependencies(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> Dependencies:
+        reads = [name for node in nodes for name in reads_of(node)]
+        return self._flow.dependencies([*reads, *outputs])
+
     def piece(self, span: Span, types: Mapping[str, TypeProto]) -> Piece:
-        """`types` covers the span's inputs. Output shapes are left for the engine to infer: declared ones can lie."""
+        """Make a span into a model. `types` must cover the span's inputs.
+
+        The outputs' shapes are left for the engine to infer, since declared ones can be wrong.
+        """
         source = self.skeleton.model
         model = ModelProto(
             ir_version=max(source.ir_version, _INITIALIZERS_NEED_NO_INPUTS),
@@ -113,38 +131,65 @@ class Cutter:
         )
         graph = model.graph
         graph.name = "segment"
-        graph.sparse_initializer.extend(source.graph.sparse_initializer)
-        needs = self._flow.needs([*(name for node in span.nodes for name in reads_of(node)), *span.outputs])
-        graph.node.extend(_in_order(span.nodes, needs.nodes, span.outputs))
-        graph.initializer.extend(self._flow.weights[name] for name in needs.weights)
-        sparse = {each.values.name for each in graph.sparse_initializer}
+        needed = self._dependencies(span.nodes, span.outputs)
+        graph.node.extend(_in_order(span.nodes, needed.nodes, span.outputs))
+        graph.initializer.extend(self._flow.weights[name] for name in needed.weights)
+        graph.sparse_initializer.extend(self._flow.sparse_weights[name] for name in needed.sparse_weights)
         for name in span.inputs:
-            if name in types:
-                graph.input.add(name=name, type=types[name])
-            elif name not in sparse:
+            if name not in types:
                 raise PipelineError(f"the model reads a tensor {name!r} that nothing in it makes; export it again")
+            graph.input.add(name=name, type=types[name])
         for name in span.outputs:
             output = graph.output.add(name=name)
             if element := self._declared_outputs.get(name):
                 output.type.tensor_type.elem_type = element
-        if not sparse and not any(True for node in graph.node for _ in subgraphs(node)):
+        if not any(list(subgraphs(node)) for node in graph.node):
             names = {"": ""}
             rename(graph, lambda name: names.setdefault(name, f"t{len(names)}"))
         return self._identified(model)
 
     def _identified(self, model: ModelProto) -> Piece:
+        """Name a piece by its graph and by its weights' contents, wherever those lie."""
         content = ModelProto()
         content.CopyFrom(model)
         weights = {}
-        for tensor in filter(is_external, tensors_in(content.graph)):
+        for tensor in filter(is_external, tensors_in_model(content)):
             digest = self.skeleton.digest(tensor)
             weights[digest] = bytes_of(tensor)
             refer(tensor, digest, 0, 0)
         return Piece(model, hashlib.sha256(content.SerializeToString()).hexdigest(), weights, self.skeleton)
 
 
+def _hides_weights_in_functions(model: ModelProto, segment_bytes: int) -> bool:
+    """Say whether functions must be inlined, since a call is one node and no cut can fall inside it."""
+    if not model.functions:
+        return False
+    bodies = [node for function in model.functions for node in function.node]
+    if any(is_external(tensor) for node in bodies for tensor in tensors_in_node(node)):
+        return True
+    flow = Flow(model.graph)
+    names = {(function.domain, function.name) for function in model.functions}
+    return any(flow.weight_bytes(node) > segment_bytes for node in flow.line if (node.domain, node.op_type) in names)
+
+
+def _with_functions_inlined(model: ModelProto) -> ModelProto:
+    """ONNX's inliner ignores the defaults of a function's attributes, so each call is first made to state them."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    for node in all_nodes(model):
+        function = functions.get((node.domain, node.op_type, node.overload))
+        if function is None:
+            continue
+        stated = {attribute.name: attribute for attribute in node.attribute}
+        for default in function.attribute_proto:
+            if default.name not in stated:
+                node.attribute.append(default)
+            elif stated[default.name].ref_attr_name:
+                return model  # Whether the default applies depends on who calls the caller. The engine can tell.
+    return inliner.inline_local_functions(model)
+
+
 def _lift_constants(graph: GraphProto) -> None:
-    """Weights in Constant nodes become initializers, which engines can map."""
+    """Turn the weights in Constant nodes into initializers, which engines can map."""
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
         if node.op_type == "Constant" and node.attribute[0].HasField("t"):
@@ -154,7 +199,7 @@ def _lift_constants(graph: GraphProto) -> None:
 
 
 def _in_order(working: Sequence[NodeProto], repeated: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """Each repeated node just before its first reader."""
+    """Give the working nodes, with each repeated node just before its first reader."""
     waiting = {name: node for node in repeated for name in node.output}
     ordered: list[NodeProto] = []
 

@@ -96,9 +96,8 @@ def test_feature_maps_cross_cuts_blocked(side, channels, tmp_path, monkeypatch):
         assert any(not {"ReorderInput", "ReorderOutput"} & set(each) for each in segments)
 
 
-@needs_avx512
 @pytest.mark.parametrize("variant", ["whole", "cut"])
-def test_rows_are_convolved_in_pairs(variant, tmp_path, monkeypatch):
+def test_fused_convolutions_of_any_size(variant, tmp_path, monkeypatch):
     weights = weights_of(a=(64, 3, 3, 3), b=(80, 64, 3, 3), c=(80, 80, 3, 3), d=(80, 80, 3, 3), bias=(80,))
     same = {"pads": [1] * 4}
     nodes = [
@@ -116,4 +115,4 @@ def test_rows_are_convolved_in_pairs(variant, tmp_path, monkeypatch):
     proto = model(nodes, {"x": ["n", 3, "h", "w"]}, {"y": ["n", 80, "i", "j"]}, weights)
     shapes = [(1, 3, 64, 64), (2, 3, 7, 10), (1, 3, 1, 1), (1, 3, 2, 33), (0, 3, 8, 8)]
     segments = prepared_nodes(proto, shapes, variant, tmp_path, monkeypatch)
-    assert sum(each.count("Concat") for each in segments) >= 2
+    assert sum(ops.count("Conv") for ops in segments) == 5

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from tightrope.runtime.backends.identity import cpu_identity
-from tightrope.runtime.onnx.flow import reads_of
+from tightrope.runtime.onnx.flow import reads_of, set_nodes
 from tightrope.runtime.onnx.skeleton import offset_of
 from tightrope.schemas.values import Array
 
@@ -20,30 +20,32 @@ BLOCK = 16  # Channels in a block with AVX-512, and a multiple of the number wit
 
 
 def has_full_blocks() -> bool:
-    """Whether a block is `BLOCK` channels. Edits that lay weights out were measured only there."""
+    """Say whether a block has `BLOCK` channels on this CPU. Edits that lay weights out were measured only there."""
     return "AVX512F" in cpu_identity()
 
 
 def read_weight(weight: TensorProto, weights_file: Path) -> Array:
-    """Flat, since a blocked one does not lie as its shape says."""
+    """Read a weight as a flat array, since a blocked one does not lie as its shape says."""
     return np.fromfile(weights_file, np.float32, math.prod(weight.dims), offset=offset_of(weight))
 
 
 def blocked_node(op: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
+    """Make a node of one of onnxruntime's operators for the blocked layout."""
     return helper.make_node(op, inputs, [output], domain=DOMAIN, **attributes)
 
 
 def import_domain(model: ModelProto) -> None:
-    if all(each.domain != DOMAIN for each in model.opset_import):
+    """Let the model use the operators for the blocked layout."""
+    if all(opset.domain != DOMAIN for opset in model.opset_import):
         model.opset_import.add(domain=DOMAIN, version=1)
 
 
-def replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
-    """With those of `nodes` that lead to an output. onnxruntime would run the others too."""
-    wanted, kept = {each.name for each in graph.output}, []
+def set_useful_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
+    """Replace a graph's nodes with those of `nodes` that lead to an output. onnxruntime would run the others too."""
+    wanted = {value.name for value in graph.output}
+    kept = []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.output):
             wanted.update(reads_of(node))
-            kept.append(NodeProto.FromString(node.SerializeToString()))
-    del graph.node[:]
-    graph.node.extend(reversed(kept))
+            kept.append(node)
+    set_nodes(graph, reversed(kept))

@@ -19,7 +19,7 @@ from tightrope.runtime.backends.ort.rewrites.blocked import (
     has_full_blocks,
     import_domain,
     read_weight,
-    replace_nodes,
+    set_useful_nodes,
 )
 from tightrope.runtime.onnx.flow import reads_of
 from tightrope.runtime.onnx.inspect import inferred_types
@@ -36,11 +36,12 @@ def _is_wide(weight: TensorProto) -> bool:
 
 
 def wide_inputs(model: ModelProto) -> tuple[str, ...]:
-    """Before optimising, while shapes can be inferred: the tensors [batch, tokens, width] that wide products read.
+    """Give the tensors [batch, tokens, width] that wide products read.
 
+    Call it before optimising, while shapes can still be inferred.
     The number of tokens must be fixed, since a convolution refuses none and a product does not.
     """
-    wide = {each.name for each in model.graph.initializer if _is_wide(each)}
+    wide = {weight.name for weight in model.graph.initializer if _is_wide(weight)}
     names = {node.input[0] for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in wide}
     if not names or not has_full_blocks():
         return ()
@@ -49,21 +50,24 @@ def wide_inputs(model: ModelProto) -> tuple[str, ...]:
 
 
 def convolve_products(model: ModelProto, inputs: Collection[str], weights_file: Path) -> bool:
-    """After optimising. It lays the weights out anew in their file, and says whether it changed anything."""
-    return _Rewriter(model, inputs, weights_file).rewrite()
+    """Edit an optimised model, laying its weights out anew in their file. Say whether anything changed."""
+    return _ProductRewriter(model, inputs, weights_file).rewrite()
 
 
-class _Rewriter:
-    """Every blocked result is also given its plain form, which goes again if nothing reads it."""
+class _ProductRewriter:
+    """Each rule says whether it has replaced the node.
+
+    Every blocked result is also given its plain form, which is removed again if nothing reads it.
+    """
 
     def __init__(self, model: ModelProto, inputs: Collection[str], weights_file: Path) -> None:
         self._model = model
         self._inputs = inputs
         self._weights_file = weights_file
         graph = model.graph
-        self._weights = {each.name: each for each in graph.initializer}
+        self._weights = {weight.name: weight for weight in graph.initializer}
         self._readers = Counter(name for node in graph.node for name in reads_of(node))
-        self._readers.update(each.name for each in graph.output)
+        self._readers.update(value.name for value in graph.output)
         self._nodes: list[NodeProto] = []
         self._blocked: dict[str, str] = {}  # By the plain tensor.
         self._widths: dict[str, int] = {}  # Of the plain tensors that are made blocked.
@@ -75,7 +79,7 @@ class _Rewriter:
                 self._nodes.append(node)
         if self._widths:
             import_domain(self._model)
-            replace_nodes(self._model.graph, self._nodes)
+            set_useful_nodes(self._model.graph, self._nodes)
         return bool(self._widths)
 
     def _product(self, node: NodeProto) -> bool:
@@ -94,7 +98,7 @@ class _Rewriter:
         result = node.output[0]
         self._unbiased[result] = blocked_node("Conv", [self._blocked[source], weight.name], f"{result}/blocked")
         self._nodes.append(self._unbiased[result])
-        self._give(result, f"{result}/blocked", width)
+        self._add_plain_form(result, f"{result}/blocked", width)
         return True
 
     def _bias(self, node: NodeProto) -> bool:
@@ -102,24 +106,26 @@ class _Rewriter:
             return False
         source, name = sorted(node.input, key=self._weights.__contains__)
         convolution, bias = self._unbiased.get(source), self._weights.get(name)
-        if not convolution or not bias or self._readers[source] > 1 or list(bias.dims) != [self._widths[source]]:
+        if convolution is None or bias is None:
+            return False
+        if self._readers[source] > 1 or list(bias.dims) != [self._widths[source]]:
             return False
         convolution.input.append(bias.name)
         if node.op_type == "BiasGelu":
             return self._activation(helper.make_node("Gelu", [source], node.output, domain=node.domain))
-        self._give(node.output[0], convolution.output[0], self._widths[source])
+        self._add_plain_form(node.output[0], convolution.output[0], self._widths[source])
         return True
 
     def _activation(self, node: NodeProto) -> bool:
-        if node.op_type not in _ELEMENTWISE or (source := node.input[0]) not in self._widths:
+        if node.op_type not in _ELEMENTWISE or node.input[0] not in self._widths:
             return False
-        result = node.output[0]
+        source, result = node.input[0], node.output[0]
         node.input[0], node.output[0] = self._blocked[source], f"{result}/blocked"
         self._nodes.append(node)
-        self._give(result, node.output[0], self._widths[source])
+        self._add_plain_form(result, node.output[0], self._widths[source])
         return True
 
-    def _give(self, name: str, blocked: str, width: int) -> None:
+    def _add_plain_form(self, name: str, blocked: str, width: int) -> None:
         self._blocked[name], self._widths[name] = blocked, width
         self._nodes.append(blocked_node("ReorderOutput", [blocked], f"{name}/image", channels=width, channels_last=1))
         self._reshape(f"{name}/image", name, 0, 0, width)
@@ -129,7 +135,7 @@ class _Rewriter:
         self._nodes.append(helper.make_node("Reshape", [source, f"{result}/shape"], [result]))
 
     def _lay_out(self, weight: TensorProto) -> None:
-        """[depth, width] becomes [width / 16, depth, 16], in the same bytes."""
+        """Rewrite a weight [depth, width] as [width / 16, depth, 16], in the same bytes."""
         depth, width = weight.dims
         matrix = read_weight(weight, self._weights_file)
         with self._weights_file.open("r+b") as file:

@@ -6,14 +6,17 @@ from collections.abc import Collection
 
 from onnx import ModelProto, helper
 
-from tightrope.runtime.backends.ort.rewrites.blocked import BLOCK, DOMAIN, blocked_node, import_domain, replace_nodes
+from tightrope.runtime.backends.ort.rewrites.blocked import BLOCK, DOMAIN, blocked_node, import_domain, set_useful_nodes
 from tightrope.runtime.onnx.flow import attributes_of
 
 _BLOCKED, _PLAIN = "/blocked", "/plain"
 
 
 def taking_blocked(original: ModelProto, positions: Collection[int]) -> ModelProto:
-    """Before optimising. Pooling one pixel changes nothing, but the optimiser keeps what follows a pool blocked."""
+    """Give a copy, to be optimised, whose inputs at `positions` arrive blocked.
+
+    Each is pooled over one pixel. That changes nothing, but the optimiser keeps what follows a pool blocked.
+    """
     model = ModelProto.FromString(original.SerializeToString())
     nodes = []
     for value in (model.graph.input[position] for position in positions):
@@ -22,12 +25,12 @@ def taking_blocked(original: ModelProto, positions: Collection[int]) -> ModelPro
         nodes.append(blocked_node("ReorderOutput", [value.name], name + _PLAIN, channels=channels))
         nodes.append(helper.make_node("AveragePool", [name + _PLAIN], [name], kernel_shape=[1, 1]))
         import_domain(model)
-    replace_nodes(model.graph, [*nodes, *model.graph.node])
+    set_useful_nodes(model.graph, [*nodes, *model.graph.node])
     return model
 
 
 def read_blocked(model: ModelProto, positions: Collection[int]) -> None:
-    """After optimising: skips what `taking_blocked` put in."""
+    """Edit an optimised model so that it skips the nodes that `taking_blocked` put in."""
     graph = model.graph
     names = [graph.input[position].name for position in positions]
     plain = {name.removesuffix(_BLOCKED) + _PLAIN: name for name in names}
@@ -39,21 +42,23 @@ def read_blocked(model: ModelProto, positions: Collection[int]) -> None:
             reordered[node.output[0]] = plain[node.input[0]]
         elif node.domain == DOMAIN and node.op_type == "AveragePool" and node.input[0] in reordered:
             pooled[node.output[0]] = reordered[node.input[0]]
-    replace_nodes(graph, graph.node)
+    set_useful_nodes(graph, graph.node)
 
 
 def leave_blocked(model: ModelProto, positions: Collection[int]) -> tuple[int, ...]:
-    """After optimising. Gives those of the outputs at `positions` that are now blocked."""
-    graph, left = model.graph, []
+    """Edit an optimised model to leave its outputs at `positions` blocked. Give the positions where it could."""
+    graph = model.graph
+    left = []
     makers = {node.output[0]: node for node in graph.node if (node.domain, node.op_type) == (DOMAIN, "ReorderOutput")}
     for position in positions:
         value = graph.output[position]
-        if (maker := makers.get(value.name)) is None or attributes_of(maker).get("channels_last"):
+        maker = makers.get(value.name)
+        if maker is None or attributes_of(maker).get("channels_last"):
             continue
         shape = value.type.tensor_type.shape.dim
         has_whole_blocks = len(shape) == 4 and shape[1].dim_value and shape[1].dim_value % BLOCK == 0
-        if has_whole_blocks and all(each.name != maker.input[0] for each in (*graph.input, *graph.output)):
+        if has_whole_blocks and all(port.name != maker.input[0] for port in (*graph.input, *graph.output)):
             value.name = maker.input[0]
             left.append(position)
-    replace_nodes(graph, graph.node)
+    set_useful_nodes(graph, graph.node)
     return tuple(left)

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 
 from tightrope.runtime.backends.ort.rewrites.products import convolve_products, wide_inputs
-from tightrope.runtime.backends.ort.rewrites.row_pairs import Channels, channels_to_pair, pair_rows
 from tightrope.runtime.backends.ort.rewrites.segment_boundaries import leave_blocked, read_blocked
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.onnx.pieces import Piece
@@ -22,38 +21,38 @@ _ROUNDING = 1e-4  # Of the largest value.
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    """What is to be tried on one segment. Numbers are positions among its inputs or outputs."""
+    """A tuning lists the edits to try on one segment. Numbers are positions among its inputs or outputs."""
 
-    blocked_inputs: tuple[int, ...] = ()  # They come so, whether or not the rest works.
+    blocked_inputs: tuple[int, ...] = ()  # They arrive blocked, whether or not the other edits work.
     inner_outputs: tuple[int, ...] = ()  # Only later segments read them.
     product_inputs: tuple[str, ...] = ()
-    paired_channels: tuple[Channels, ...] = ()
 
 
 def tuning_for(
     piece: Piece, settings: Settings, feed: Sequence[Array] | None, blocked: Sequence[int], inner: Sequence[int]
 ) -> Tuning:
+    """Choose a piece's edits. Those that are optional need a `feed` to be checked on, and steady answers."""
     if settings.optimize != "all" or feed is None or piece.is_random:
         return Tuning(tuple(blocked))
     has_maps = blocked or any(node.op_type == "Conv" for node in piece.model.graph.node)
-    return Tuning(
-        tuple(blocked), tuple(inner if has_maps else ()), wide_inputs(piece.model), channels_to_pair(piece.model, feed)
-    )
+    return Tuning(tuple(blocked), tuple(inner) if has_maps else (), wide_inputs(piece.model))
 
 
 def edit(folder: Path, tuning: Tuning) -> tuple[int, ...] | None:
-    """Changes the optimised model there, and gives the outputs that are now blocked; None if nothing changed."""
-    model, weights = onnx.load(folder / MODEL_FILE, load_external_data=False), folder / WEIGHTS_FILE
+    """Edit the optimised model in `folder`. Give the outputs that are now blocked, or None if nothing changed."""
+    model = onnx.load(folder / MODEL_FILE, load_external_data=False)
     read_blocked(model, tuning.blocked_inputs)
     blocked = leave_blocked(model, tuning.inner_outputs)
-    has_products = convolve_products(model, tuning.product_inputs, weights)
-    has_pairs = pair_rows(model, tuning.paired_channels, weights)
+    has_products = convolve_products(model, tuning.product_inputs, folder / WEIGHTS_FILE)
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
-    return blocked if blocked or tuning.blocked_inputs or has_products or has_pairs else None
+    return blocked if blocked or tuning.blocked_inputs or has_products else None
 
 
 def agree(outputs: Sequence[Array], expected: Sequence[Array], blocked: Sequence[int]) -> bool:
-    """As far as sums in another order do. A blocked tensor holds the same values in other places."""
+    """Say whether outputs agree as closely as sums in another order do.
+
+    A blocked tensor holds the same values in other places, so it is compared sorted.
+    """
     for index, (got, wanted) in enumerate(zip(outputs, expected, strict=True)):
         if index in blocked:
             got, wanted = np.sort(got, axis=None), np.sort(wanted, axis=None)
