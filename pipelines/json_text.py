@@ -9,50 +9,100 @@ from typing import Any
 
 import numpy as np
 
+from tightrope.schemas.errors import InputError
 from tightrope.schemas.values import Array
 
 _BLOCK = 1024  # How many of a tensor's elements are Python objects at once.
+_TEXT_BLOCK = 8192  # How many of a string's characters are escaped at once. One may become twelve.
+_DEEPEST = 200  # Each level takes frames of Python's stack, here and in the program that reads the JSON.
+_NUMERIC_KINDS = "biuf"
+
+
+def require_json(result: Mapping[str, Any]) -> None:
+    """Raise InputError if `json_pieces` would fail partway through a result, as a Python node's value may make it."""
+    for name, value in result.items():
+        try:
+            _try_out(value, 0)
+        except Exception as error:  # It comes from the value's own methods.
+            raise InputError(f"the output {name!r} cannot be written: {type(error).__name__}: {error}") from error
+
+
+def _try_out(value: Any, depth: int) -> None:
+    if value is None or isinstance(value, str | float):
+        return
+    if depth > _DEEPEST:
+        raise ValueError(f"it contains itself, or is nested more than {_DEEPEST} levels deep")
+    if isinstance(value, Mapping):
+        for name, field in value.items():
+            str(name)
+            _try_out(field, depth + 1)
+    elif isinstance(value, list | tuple | set | frozenset):
+        for element in value:
+            _try_out(element, depth + 1)
+    elif hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            for element in array.flat:
+                _try_out(element, depth + 1)
+    else:
+        str(value)
 
 
 def json_pieces(value: Any) -> Iterator[str]:
+    """Give a value's JSON in short pieces of ASCII. NaN and infinities are null, and an unknown object is its `str`."""
     if isinstance(value, float):
         yield json.dumps(value) if math.isfinite(value) else "null"
-    elif value is None or isinstance(value, str | int):
+    elif isinstance(value, str):
+        yield from _text(value)
+    elif value is None or isinstance(value, int):
         yield json.dumps(value)
     elif isinstance(value, Mapping):
         yield "{"
-        for index, (name, each) in enumerate(value.items()):
+        for index, (name, field) in enumerate(value.items()):
             yield f"{', ' if index else ''}{json.dumps(str(name))}: "
-            yield from json_pieces(each)
+            yield from json_pieces(field)
         yield "}"
     elif isinstance(value, list | tuple | set | frozenset):
         yield from _listed(value)
     elif hasattr(value, "__array__"):
         yield from _tensor(np.asarray(value))
-    else:  # A Python node may return anything.
-        yield json.dumps(str(value))
+    else:
+        yield from _text(str(value))
 
 
-def _listed(values: Iterable[Any]) -> Iterator[str]:
+def _text(text: str) -> Iterator[str]:
+    if len(text) <= _TEXT_BLOCK:
+        yield json.dumps(text)
+        return
+    yield '"'
+    for start in range(0, len(text), _TEXT_BLOCK):
+        yield json.dumps(text[start : start + _TEXT_BLOCK])[1:-1]
+    yield '"'
+
+
+def _listed(elements: Iterable[Any]) -> Iterator[str]:
     yield "["
-    for index, each in enumerate(values):
+    for index, element in enumerate(elements):
         if index:
             yield ", "
-        yield from json_pieces(each)
+        yield from json_pieces(element)
     yield "]"
 
 
 def _tensor(array: Array) -> Iterator[str]:
     if array.ndim == 0:
-        item = array.item()
-        yield from json_pieces(float(item) if isinstance(item, np.floating) else item)
-    elif array.dtype.kind not in "biuf" or array.itemsize > 8 or not array.size or array[0].size > _BLOCK:
+        element = array.item()
+        yield from json_pieces(float(element) if isinstance(element, np.floating) else element)
+        return
+    has_plain_numbers = array.dtype.kind in _NUMERIC_KINDS and array.itemsize <= 8
+    if not has_plain_numbers or not array.size or array[0].size > _BLOCK:
         yield from _listed(array)
-    else:
-        rows = _BLOCK // array[0].size
-        for start in range(0, len(array), rows):
-            block = array[start : start + rows]
-            if not (finite := np.isfinite(block)).all():
-                block = np.where(finite, block.astype(object), np.array(None))
-            yield (", " if start else "[") + json.dumps(block.tolist())[1:-1]
-        yield "]"
+        return
+    rows = _BLOCK // array[0].size
+    for start in range(0, len(array), rows):
+        block = array[start : start + rows]
+        is_finite = np.isfinite(block)
+        if not is_finite.all():
+            block = np.where(is_finite, block.astype(object), np.array(None))
+        yield (", " if start else "[") + json.dumps(block.tolist())[1:-1]
+    yield "]"

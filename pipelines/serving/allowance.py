@@ -1,49 +1,77 @@
-"""The memory that requests share. Each takes its bytes before it allocates them. Use it on the event loop only."""
+"""The memory that requests share. Each reserves its bytes before it allocates them. Use it on the event loop only.
+
+The runtime sets the whole of it aside when the server starts, and this module shares it out.
+
+An upload holds only the bytes that have arrived, so a client that states a length and sends nothing costs nothing.
+It may take more only while all that it still needs is free. So the upload that grew last can always finish, and
+uploads never wait for each other in a circle.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import gc
-from collections.abc import Iterable
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
 from typing import Self
 
-from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.units import KiB, format_size
 from tightrope.serving.limits import Limits
 from tightrope.serving.refusal import TOO_LARGE, Refusal, overloaded
 
-_REQUEST_BYTES = 32 * KiB  # Its tasks, futures and records.
-_PATIENCE_SECONDS = 2
+_RECORD_BYTES = 32 * KiB  # One request's tasks, futures and records.
+_PATIENCE_SECONDS = 2.0  # How long one request waits for room, in all.
+_STALLED_SECONDS = 1.0  # A client that has been silent for this long loses its memory to a request that needs it.
+_LEAST_WORTH_TAKING_BYTES = 256 * KiB
+_POLL_SECONDS = 0.25
 
 
 class Allowance:
-    def __init__(self, limits: Limits) -> None:
+    """The bytes and the request slots that all clients share."""
+
+    def __init__(self, limits: Limits, trim_heap: Callable[[], None]) -> None:
         self.capacity = limits.request_memory
         self.held = 0
-        self.requests = 0
+        self._requests: dict[Lease, None] = {}  # Oldest first.
         self._limits = limits
-        self._litter = 0
+        self._trim_heap = trim_heap
+        self._freed_heap_bytes = 0
         self._freed = asyncio.Event()
 
-    async def admit(self, nbytes: int) -> Lease:
-        """A lease for one request. It waits a moment for room, so that a burst is not turned away."""
+    @property
+    def requests(self) -> int:
+        """How many requests are under way, including those that wait for room."""
+        return len(self._requests)
+
+    async def admit(self, expected_bytes: int) -> Lease:
+        """Take a slot for one request, once `expected_bytes` are free. Those bytes are not reserved yet."""
         if self.requests >= self._limits.most_requests:
             raise overloaded(f"{self.requests} requests are under way")
-        lease = Lease(self, is_request=True)
+        lease = Lease(self)
+        self._requests[lease] = None
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                while self.held + nbytes + _REQUEST_BYTES > self.capacity:
-                    self._freed.clear()
-                    await self._freed.wait()
-            lease.resize(nbytes)
-        except BaseException as error:
+            await lease.grow_to(0, expected_bytes)
+        except BaseException:
             lease.close()
-            if isinstance(error, TimeoutError):
-                raise self._full() from None
             raise
         return lease
 
+    async def wait_for_room(self, nbytes: int, seconds: float) -> None:
+        """Wait until `nbytes` are free, so that a burst is not turned away. Raises Refusal after `seconds`."""
+        deadline = time.monotonic() + seconds
+        while self.held + nbytes > self.capacity:
+            if time.monotonic() >= deadline:
+                raise self._full()
+            self._drop_a_stalled_client()
+            self._freed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._freed.wait()
+
     def change(self, before: int, after: int, *, was_used: bool) -> None:
+        """Change one holder's bytes, or raise Refusal. `was_used` says whether what it gives up was ever allocated."""
         if after > self.capacity:
             message = (
                 f"this request or its answer takes more than the {format_size(self.capacity)} that requests share; "
@@ -54,53 +82,106 @@ class Allowance:
             raise self._full()
         self.held += after - before
         if after < before:
-            self._litter += was_used * (before - after)
+            if was_used:
+                self._freed_heap_bytes += before - after
             self._freed.set()
-        elif self._litter > self._limits.litter:  # Only by now has the last request let go of its objects.
+        elif self._freed_heap_bytes > self._limits.most_freed_heap_bytes:
+            # Not when the bytes are released: the request that held them still had its objects then.
             gc.collect()
-            trim_heap(0)
-            self._litter = 0
+            self._trim_heap()
+            self._freed_heap_bytes = 0
+
+    def free_slot(self, lease: Lease) -> None:
+        self._requests.pop(lease, None)
+
+    def _drop_a_stalled_client(self) -> None:
+        """Drop the newest. gRPC does not show a message's progress, so the oldest may only be slow, and must finish."""
+        for lease in reversed(self._requests):
+            if lease.nbytes >= _LEAST_WORTH_TAKING_BYTES and lease.silent_seconds > _STALLED_SECONDS:
+                lease.drop_client()
+                return
 
     def _full(self) -> Refusal:
         return overloaded(f"other requests hold the {format_size(self.capacity)} that they share")
 
 
 class Lease:
-    def __init__(self, allowance: Allowance, *, is_request: bool = False) -> None:
+    """The bytes that one request or sequence holds. Closing it releases them."""
+
+    def __init__(self, allowance: Allowance) -> None:
         self.nbytes = 0
         self._allowance = allowance
-        self._is_request = is_request
-        self._held = 0
+        self._held = 0  # With the request's own records.
         self._holders = 1
-        allowance.requests += is_request
+        self._patience_seconds = _PATIENCE_SECONDS
+        self._client_deadline: asyncio.Timeout | None = None
+        self._silent_since: float | None = None
+        self._was_dropped = False
 
     def resize(self, nbytes: int, *, was_used: bool = True) -> None:
-        """Raises Refusal if there is no room. `was_used` says whether what is given up was ever allocated."""
-        self._allowance.change(self._held, nbytes + _REQUEST_BYTES, was_used=was_used)
-        self.nbytes, self._held = nbytes, nbytes + _REQUEST_BYTES
+        """Hold exactly `nbytes`, or raise Refusal. `was_used` says whether what is given up was ever allocated."""
+        self._allowance.change(self._held, nbytes + _RECORD_BYTES, was_used=was_used)
+        self.nbytes, self._held = nbytes, nbytes + _RECORD_BYTES
 
     def add(self, nbytes: int) -> None:
         self.resize(self.nbytes + nbytes)
 
+    async def grow_to(self, nbytes: int, final_bytes: int) -> None:
+        """Hold `nbytes`, first waiting until there would be room to go on to `final_bytes`."""
+        started = time.monotonic()
+        await self._allowance.wait_for_room(final_bytes + _RECORD_BYTES - self._held, self._patience_seconds)
+        self._patience_seconds -= time.monotonic() - started
+        self.resize(nbytes)
+
     def collect(self, pieces: Iterable[str]) -> bytearray:
-        """Text of unknown length, paid for as it grows."""
-        text, paid = bytearray(), 0
+        """Join text of unknown length, reserving its bytes as it grows."""
+        text, reserved = bytearray(), 0
         for piece in pieces:
             text += piece.encode()
-            if len(text) > paid:
-                self.add(len(text) * 5 // 4 - paid)  # A bytearray allocates an eighth ahead.
-                paid = len(text) * 5 // 4
+            if len(text) > reserved:
+                wanted = len(text) * 5 // 4  # A bytearray allocates an eighth ahead.
+                self.add(wanted - reserved)
+                reserved = wanted
         return text
 
-    def keep_until(self, event: asyncio.Future[object]) -> None:
+    @asynccontextmanager
+    async def waiting_on_client(self, seconds: float | None = None) -> AsyncIterator[None]:
+        """Mark a wait for the client to send or take bytes. It raises TimeoutError after `seconds`.
+
+        It raises Refusal sooner if the client is silent while another request needs the memory.
+        """
+        try:
+            async with asyncio.timeout(seconds) as self._client_deadline:
+                self._silent_since = time.monotonic()
+                yield
+        except TimeoutError:
+            if not self._was_dropped:
+                raise
+            message = "the client stalled while other requests needed the memory that it held"
+            raise Refusal(message, HTTPStatus.REQUEST_TIMEOUT) from None
+        finally:
+            self._client_deadline = self._silent_since = None
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the current wait for the client has lasted; 0 if there is none."""
+        return 0 if self._silent_since is None else time.monotonic() - self._silent_since
+
+    def drop_client(self) -> None:
+        """End the current wait for the client."""
+        if self._client_deadline and not self._client_deadline.expired():
+            self._was_dropped = True
+            self._client_deadline.reschedule(0)
+
+    def retain(self) -> None:
+        """Keep the bytes and the slot until `close` has been called once more."""
         self._holders += 1
-        event.add_done_callback(lambda _: self.close())
 
     def close(self) -> None:
         self._holders -= 1
         if not self._holders:
             self._allowance.change(self._held, 0, was_used=True)
-            self._allowance.requests -= self._is_request
+            self._allowance.free_slot(self)
 
     def __enter__(self) -> Self:
         return self

@@ -22,6 +22,8 @@ _WARMING_BYTES = 2 * MiB  # Code and caches that only the first requests touch.
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The server's options on memory and time, and the sizes that follow from them."""
+
     budget: int | None
     stated_request_memory: int | None
     has_grpc: bool
@@ -30,31 +32,41 @@ class Limits:
     stream_seconds: float
     client_seconds: float
     drain_seconds: float
+    stuck_seconds: float
 
     @property
     def request_memory(self) -> int:
-        """For bodies, their decoded forms, answers and the state of streams, all together."""
+        """The bytes that bodies, their decoded forms, answers and the state of sequences share."""
         share = self.budget // _BUDGET_SHARE // MiB * MiB if self.budget else _MOST_REQUEST_MEMORY
         return self.stated_request_memory or min(max(share, LEAST_REQUEST_MEMORY), _MOST_REQUEST_MEMORY)
 
     @property
     def largest_body(self) -> int:
-        """It must fit beside its decoded form and its answer."""
+        """The largest request in bytes. It must fit beside its decoded form and its answer."""
         return min((self.request_memory - 256 * KiB) // 3 // MiB, 2047) * MiB
 
     @property
-    def litter(self) -> int:
-        """How much freed memory may stay in the heap."""
+    def most_freed_heap_bytes(self) -> int:
+        """How much memory that requests have freed may stay in the heap."""
         return self.request_memory // 16
 
     @property
+    def most_stalled_requests(self) -> int:
+        """How many requests may wait for a stalled pipeline, where others are served too."""
+        return min(self.most_requests, MOST_CONNECTIONS) // 2
+
+    @property
     def set_aside(self) -> int:
-        http = self.request_memory + self.litter + MOST_CONNECTIONS * _CONNECTION_BYTES + _WARMING_BYTES
-        # grpcio copies a message twice on its way to Python, one message at a time.
-        return http + self.has_grpc * (2 * self.largest_body + MOST_GRPC_CONNECTIONS * _GRPC_CONNECTION_BYTES)
+        """The bytes that the server reserves from the runtime's budget for all its own buffers."""
+        nbytes = self.request_memory + self.most_freed_heap_bytes + _WARMING_BYTES
+        nbytes += MOST_CONNECTIONS * _CONNECTION_BYTES
+        if self.has_grpc:
+            # grpcio copies a message twice on its way to Python, one message at a time.
+            nbytes += 2 * self.largest_body + MOST_GRPC_CONNECTIONS * _GRPC_CONNECTION_BYTES
+        return nbytes
 
     def restated(self, error: BudgetError) -> BudgetError:
-        """A larger budget sets more aside, so the one that the runtime names would not be enough."""
+        """Raise the budget that an error names by what the server would set aside of that larger budget."""
         if error.place != HOST:
             return error
         rest, smallest = error.smallest_bytes - self.set_aside, error.smallest_bytes

@@ -6,7 +6,6 @@ its message had been read, too late to refuse it, and would return before its an
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from http import HTTPStatus
@@ -21,7 +20,7 @@ from tightrope.serving.allowance import Lease
 from tightrope.serving.limits import CHUNK_BYTES, MOST_GRPC_CONNECTIONS
 from tightrope.serving.messages import InferenceRequest, Scheduling, validated
 from tightrope.serving.protos import SERVICE, message, parsed
-from tightrope.serving.refusal import TOO_LARGE, Refusal
+from tightrope.serving.refusal import TOO_LARGE, Refusal, server_fault
 from tightrope.serving.served import VERSION, Served
 from tightrope.serving.service import RequestContext, Service
 from tightrope.serving.tensors import Output
@@ -40,7 +39,7 @@ _DETAILS_LENGTH = 600  # They travel in a header, which clients limit.
 
 
 async def start(service: Service, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-    """The running server, and its port. `host` is as in a URL."""
+    """Start the gRPC server, and give it with its port. `host` is spelled as in a URL."""
     limits = service.limits
     options = {
         "grpc.so_reuseport": 0,  # Or a second server would silently share the port.
@@ -82,13 +81,16 @@ async def start(service: Service, host: str, port: int) -> tuple[grpc.aio.Server
 async def _handle(method: Callable[[_Context], Awaitable[None]], _: object, context: _Context) -> None:
     try:
         await method(context)
-    except Refusal as refusal:
+    except Exception as error:
+        refusal = error if isinstance(error, Refusal) else server_fault(error)
         context.set_code(_CODES.get(refusal.status, StatusCode.INTERNAL))
         context.set_details(str(refusal)[:_DETAILS_LENGTH].encode(errors="backslashreplace").decode())
 
 
 class _Methods:
-    """The first three read nothing, since their requests are empty, and so they work under any load."""
+    """The protocol's methods. The first three read nothing, since their requests are empty, so they work under any
+    load.
+    """
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -97,7 +99,7 @@ class _Methods:
         await _write(context, "ServerLiveResponse", live=True)
 
     async def server_ready(self, context: _Context) -> None:
-        await _write(context, "ServerReadyResponse", ready=not self._service.is_draining)
+        await _write(context, "ServerReadyResponse", ready=self._service.is_ready())
 
     async def server_metadata(self, context: _Context) -> None:
         self._authorize(context)
@@ -107,7 +109,8 @@ class _Methods:
         with await self._admit(context) as lease:
             asked = await self._read(context, "ModelReadyRequest", lease)
             is_served = asked.name in self._service.served and asked.version in ("", VERSION)
-            await _write(context, "ModelReadyResponse", ready=is_served)
+            is_ready = is_served and not self._service.trouble_with(asked.name)
+            await _write(context, "ModelReadyResponse", ready=is_ready)
 
     async def model_metadata(self, context: _Context) -> None:
         with await self._admit(context) as lease:
@@ -116,8 +119,10 @@ class _Methods:
 
     async def model_infer(self, context: _Context) -> None:
         service = self._service
-        with service.counted("grpc") as visit, await self._admit(context) as lease:
-            served, request, item = self._unpacked(await self._read(context, "ModelInferRequest", lease), visit, lease)
+        with service.counted("grpc") as counted, await self._admit(context) as lease:
+            given = await self._read(context, "ModelInferRequest", lease)
+            served, request, item = self._unpacked(given, counted, lease)
+            del given  # The lease is about to cover only the item.
             encode = partial(_answer, served, request, lease)
             await context.write(await service.infer(served, item, request.parameters or Scheduling(), lease, encode))
 
@@ -125,13 +130,15 @@ class _Methods:
         self._service.authorize(dict(context.invocation_metadata() or ()).get("authorization", ""))
 
     async def _admit(self, context: _Context) -> Lease:
-        """A message does not state its length beforehand, so there must be room for the largest."""
         self._authorize(context)
         return await self._service.admit(self._service.limits.largest_body)
 
     async def _read(self, context: _Context, name: str, lease: Lease) -> Any:
+        """Read and parse the call's message. grpcio shows neither its length nor its progress, so it counts in full."""
+        limits = self._service.limits
+        await lease.grow_to(limits.largest_body, limits.largest_body)
         try:
-            async with asyncio.timeout(self._service.limits.client_seconds):
+            async with lease.waiting_on_client(limits.client_seconds):
                 data = await context.read()
         except TimeoutError:
             raise self._service.too_slow() from None
@@ -141,18 +148,19 @@ class _Methods:
         return parsed(name, data, lease)
 
     def _unpacked(
-        self, given: Any, visit: RequestContext, lease: Lease
+        self, given: Any, counted: RequestContext, lease: Lease
     ) -> tuple[Served, InferenceRequest, dict[str, Any]]:
+        """Give the pipeline that a ModelInferRequest names, the request as HTTP would state it, and its item."""
         served = self._service.find(given.model_name, given.model_version)
-        visit.name = served.name
+        counted.name = served.name
         inputs = [
-            {"name": each.name, "datatype": each.datatype, "shape": each.shape[:64], "parameters": _plain(each)}
-            for each in given.inputs
+            {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape[:64], "parameters": _plain(tensor)}
+            for tensor in given.inputs
         ]
-        outputs = [{"name": each.name, "parameters": _plain(each)} for each in given.outputs]
+        outputs = [{"name": output.name, "parameters": _plain(output)} for output in given.outputs]
         fields = {"id": given.id, "parameters": _plain(given), "inputs": inputs, "outputs": outputs}
         request = validated(InferenceRequest, fields)
-        raws: list[memoryview | None] = [memoryview(each) for each in given.raw_input_contents]
+        raws: list[memoryview | None] = [memoryview(raw) for raw in given.raw_input_contents]
         if raws and len(raws) != len(inputs):
             raise Refusal(f"there are {len(inputs)} inputs, but {len(raws)} entries in `raw_input_contents`")
         for tensor, stated in zip(request.inputs, given.inputs, strict=True):
@@ -166,10 +174,12 @@ class _Methods:
 
 
 def _plain(owner: Any) -> Mapping[str, object]:
-    return {name: value for name, each in owner.parameters.items() for _, value in each.ListFields()}
+    """Give a message's `parameters` as plain values."""
+    return {name: value for name, parameter in owner.parameters.items() for _, value in parameter.ListFields()}
 
 
 def _answer(served: Served, request: InferenceRequest, lease: Lease, result: Record) -> bytes:
+    """Serialise the ModelInferResponse for a result."""
     answer = message("ModelInferResponse", model_name=served.name, model_version=VERSION, id=request.id)
     for name in served.outputs_for(request):
         output = Output(name, result[name])

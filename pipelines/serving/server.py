@@ -21,7 +21,6 @@ from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.units import format_size
 from tightrope.serving.connection import Connection
 from tightrope.serving.limits import CHUNK_BYTES, MOST_CONNECTIONS, Limits
-from tightrope.serving.served import Served
 from tightrope.serving.service import Service
 from tightrope.serving.web import application
 
@@ -32,11 +31,15 @@ _log = logging.getLogger("tightrope")
 
 
 class _Uvicorn(uvicorn.Server):
+    """A uvicorn server that leaves signals to the command."""
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
 
 
 class Server:
+    """The HTTP server, and the gRPC one if it is asked for. Making it binds the ports, and `run` answers on them."""
+
     def __init__(self, limits: Limits, host: str, port: int, grpc_port: int | None, token: str | None) -> None:
         self._service = Service(limits, token)
         self._signals: list[int] = []
@@ -78,7 +81,7 @@ class Server:
 
     def run(self, pipelines: Mapping[str, Pipeline]) -> int:
         """Serve until `stop` is called, and give the exit status."""
-        self._service.served.update({name: Served(name, pipeline) for name, pipeline in pipelines.items()})
+        self._service.add(pipelines)
         gc.collect()
         gc.freeze()  # The allowance collects often, and need not look at all this again.
         self._runner.run(self._serve())
@@ -97,19 +100,23 @@ class Server:
         _log.info("serving %s on %s", ", ".join(service.served), " and ".join(self._addresses))
         while not self._signals and not http.done():
             await asyncio.wait([http], timeout=0.1)
+            service.shed_load()
         _log.info("stopping, once %d requests have finished", service.allowance.requests)
         self._http.should_exit = True
         seconds = service.limits.drain_seconds
-        drained = asyncio.gather(http, *([self._grpc.stop(seconds)] if self._grpc else []))
+        drained = asyncio.gather(http, self._stop_grpc(seconds))
         deadline = asyncio.get_running_loop().time() + seconds
         # Ctrl-C and a second signal do not wait.
         while not drained.done() and self._signals == [signal.SIGTERM] and drained.get_loop().time() < deadline:
             await asyncio.wait([drained], timeout=0.1)
         for connection in list(self._http.server_state.connections):
             connection.transport.abort()
-        if self._grpc:
-            await self._grpc.stop(None)
+        await self._stop_grpc(None)
         await drained
+
+    async def _stop_grpc(self, grace_seconds: float | None) -> None:
+        if self._grpc:
+            await self._grpc.stop(grace_seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -119,10 +126,10 @@ class Server:
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """Not yet listening, so that a port in use is found at once and clients connect only when there are answers."""
+    """Bind a socket without listening, so that a port in use is found at once but no client connects yet."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv4 first.
         with ExitStack() as resources:
             listener = resources.enter_context(socket.socket(family, kind, protocol))
             if os.name == "posix":

@@ -3,43 +3,52 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import hmac
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+from tightrope.json_text import require_json
+from tightrope.pipeline import Pipeline
+from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.errors import BudgetError, Busy, InputError, TightropeError, did_you_mean
 from tightrope.schemas.values import Record, size_of
 from tightrope.serving.allowance import Allowance, Lease
+from tightrope.serving.backlog import Backlog
 from tightrope.serving.limits import Limits
 from tightrope.serving.messages import Scheduling
 from tightrope.serving.metrics import Metrics
-from tightrope.serving.refusal import TOO_LARGE, Refusal, overloaded
+from tightrope.serving.refusal import TOO_LARGE, Refusal, overloaded, server_fault
 from tightrope.serving.sequences import Sequences
 from tightrope.serving.served import VERSION, Served
 
 _T = TypeVar("_T")
 _LEVELS = 10
 _CLIENT_LEFT = 499  # As proxies log it.
+_SHUTTING_DOWN = "the server is shutting down"
 _log = logging.getLogger("tightrope")
 
 
 @dataclass(slots=True)
 class RequestContext:
+    """What the metrics need to know of one request."""
+
     name: str = ""  # The pipeline, once it is known.
 
 
 class Service:
+    """The pipelines, and the limits, sequences and metrics that both transports share."""
+
     def __init__(self, limits: Limits, token: str | None) -> None:
         self.limits = limits
         self.served: dict[str, Served] = {}
-        self.allowance = Allowance(limits)
+        self._backlogs: dict[str, Backlog] = {}
+        self.allowance = Allowance(limits, lambda: trim_heap(0))
         self._sequences = Sequences(limits, self.allowance)
         self.metrics = Metrics(self.served, self.allowance, self._sequences, limits.budget)
         self.token = token
@@ -50,7 +59,27 @@ class Service:
             "extensions": ["binary_tensor_data", "schedule_policy", "sequence", "sequence(string_id)"],
         }
 
+    def add(self, pipelines: Mapping[str, Pipeline]) -> None:
+        """Start to serve these pipelines, by these names."""
+        for name, pipeline in pipelines.items():
+            self.served[name] = Served(name, pipeline)
+            self._backlogs[name] = Backlog(name, self.limits, has_neighbours=len(pipelines) > 1)
+
+    def is_ready(self) -> bool:
+        """Say whether every pipeline is ready, which is what the protocol means by a ready server."""
+        return not self.is_draining and not any(self.trouble_with(name) for name in self.served)
+
+    def trouble_with(self, name: str) -> str | None:
+        """Say why a pipeline is not ready, or give None if it is."""
+        return _SHUTTING_DOWN if self.is_draining else self._backlogs[name].trouble()
+
+    def shed_load(self) -> None:
+        """Keep stalled pipelines from crowding out the others. Call it several times a second."""
+        for backlog in self._backlogs.values():
+            backlog.shed()
+
     def authorize(self, header: str) -> None:
+        """Raise Refusal unless this Authorization header carries the server's token."""
         scheme, _, given = header.partition(" ")
         if self.token is None:
             return
@@ -71,82 +100,84 @@ class Service:
             raise Refusal(message, TOO_LARGE)
 
     def answer_bytes(self, served: Served) -> int:
-        """Held from the start, so that work is seldom done for an answer that then has no room."""
+        """Give the bytes to reserve for an answer at the start, so that work is seldom done for one with no room."""
         return min(served.answer_bytes, self.limits.largest_body)
 
-    async def admit(self, nbytes: int) -> Lease:
+    async def admit(self, expected_bytes: int) -> Lease:
+        """Take a slot for a request that will need `expected_bytes`, or raise Refusal."""
         if self.is_draining:
-            raise Refusal("the server is shutting down", HTTPStatus.SERVICE_UNAVAILABLE)
-        return await self.allowance.admit(nbytes)
+            raise Refusal(_SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
+        return await self.allowance.admit(expected_bytes)
 
     def too_slow(self) -> Refusal:
+        """Make the refusal for a client that took too long to send its request."""
         message = f"the request did not arrive within {self.limits.client_seconds:g} s"
         return Refusal(message, HTTPStatus.REQUEST_TIMEOUT)
 
     @contextmanager
     def counted(self, protocol: str) -> Iterator[RequestContext]:
-        visit, started, status = RequestContext(), time.perf_counter(), 500
+        """Count one inference request in the metrics, however it ends."""
+        request, started, status = RequestContext(), time.perf_counter(), 500
         try:
-            yield visit
+            yield request
             status = 200
         except Refusal as refusal:
             status = refusal.status
-            _log.debug("%s: %d: %s", visit.name or protocol, status, refusal)
+            _log.debug("%s: %d: %s", request.name or protocol, status, refusal)
             raise
         except asyncio.CancelledError:
             status = _CLIENT_LEFT
             raise
         finally:
-            self.metrics.count(visit.name, protocol, status, time.perf_counter() - started)
+            self.metrics.count(request.name, protocol, status, time.perf_counter() - started)
 
     async def infer(
-        self, served: Served, item: dict[str, Any], defaults: Scheduling, lease: Lease, encode: Callable[[Record], _T]
+        self, served: Served, item: dict[str, Any], scheduling: Scheduling, lease: Lease, encode: Callable[[Record], _T]
     ) -> _T:
-        """It empties `item`, which must be all that is left of the body. The lease then covers the result."""
+        """Run one item and encode its result, which the lease then covers.
+
+        It empties `item`, which must be all that is left of the request's body.
+        """
+        backlog = self._backlogs[served.name]
         lease.resize(size_of(item) + self.answer_bytes(served))
-        with self._sequences.using(served, defaults) as runner:
+        backlog.require_room(lease)
+        with self._sequences.using(served, scheduling) as runner:
             try:
-                future = runner.submit(item, priority=max(0, _LEVELS - (defaults.priority or _LEVELS)))
+                future = runner.submit(item, priority=_runtime_priority(scheduling.priority))
             except TightropeError as error:
-                raise self._refusal_for(error) from None
+                raise self._refusal_for(error, backlog) from None
             item.clear()
             try:
-                await _finished(future, defaults.timeout, lease)
-                if (failure := future.exception()) is None:
-                    lease.resize(size_of(future.result()))
-                    return encode(future.result())
+                await backlog.wait_for(future, scheduling.timeout, lease)
+                failure = future.exception()
+                if failure is None:
+                    backlog.note_success()
+                    return _encoded(future.result(), lease, encode)
             except Refusal as refusal:
                 refusal.may_have_run = True
                 raise
-            raise self._refusal_for(failure)
+            raise self._refusal_for(failure, backlog)
 
-    def _refusal_for(self, error: BaseException) -> Refusal:
+    def _refusal_for(self, error: BaseException, backlog: Backlog) -> Refusal:
         if isinstance(error, InputError):
             return Refusal(str(error))
         if isinstance(error, BudgetError):
             return Refusal(str(self.limits.restated(error)), TOO_LARGE)
         if isinstance(error, Busy):
             return overloaded("its queue is full")
-        is_known = isinstance(error, TightropeError)
-        _log.error("%s", error, exc_info=None if is_known else error)
-        return Refusal(str(error) if is_known else "the server failed; see its log", HTTPStatus.INTERNAL_SERVER_ERROR)
+        backlog.note_fault()
+        return server_fault(error)
 
 
-async def _finished(future: concurrent.futures.Future[Record], microseconds: int, lease: Lease) -> None:
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+def _runtime_priority(level: int) -> int:
+    """The protocol counts down to its first level, 1, and has 0 for the default. The runtime counts up."""
+    return max(0, _LEVELS - level) if level else 0
 
-    def wake(_: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(done.set)
 
-    future.add_done_callback(wake)
+def _encoded(result: Record, lease: Lease, encode: Callable[[Record], _T]) -> _T:
     try:
-        async with asyncio.timeout(microseconds / 1e6 or None):
-            await done.wait()
-    except TimeoutError:
-        if not future.done():
-            message = f"there was no answer within the request's timeout of {microseconds:,} microseconds"
-            raise Refusal(message, HTTPStatus.GATEWAY_TIMEOUT) from None
-    finally:
-        if future.cancel():  # A step that cannot be interrupted still holds the inputs; `wait` returns after it.
-            lease.keep_until(loop.run_in_executor(None, concurrent.futures.wait, [future]))
+        require_json(result)  # Once an answer has begun, its status cannot change.
+    except TightropeError as error:
+        raise server_fault(error) from None
+    lease.resize(size_of(result))
+    return encode(result)

@@ -93,20 +93,23 @@ def test_work_that_never_ends_does_not_keep_it_alive(folder, gate, signal, statu
         assert server.process.wait(60) == status
 
 
-def test_overload_is_refused_before_the_body(folder):
-    with Server(folder, "gate.yaml", "--request-memory", "4MiB", "--max-requests", 3) as server:
-        stalled = [server.begin("/run/gate", length=MiB)]
-        server.wait_for(requests=1)
+def test_overload_is_refused_before_the_body(folder, gate):
+    with Server(folder, "gate.yaml", "--request-memory", "4MiB", "--max-requests", 16) as server:
+        stalled = [gate.hold(server)]
+        for _ in range(13):
+            stalled.append(server.begin("/run/gate", b"a" * 150_000))
+            server.wait_for(requests=len(stalled))
         full = answer_on(server.begin("/run/gate", length=MiB))
         assert (full.status, full.headers["retry-after"]) == (503, "1") and "4MiB" in full.json["error"]
         stalled += [server.begin("/run/gate", length=9) for _ in range(2)]
-        server.wait_for(requests=3)
-        assert "3 requests are under way" in answer_on(server.begin("/run/gate", length=9)).json["error"]
+        server.wait_for(requests=16)
+        assert "16 requests are under way" in answer_on(server.begin("/run/gate", length=9)).json["error"]
         stalled += [server.connect() for _ in range(128)]
         # Those refused above may expire meanwhile, and leave room for one more.
         eventually(lambda: "128 connections are" in answer_on(server.begin("/run/gate", length=9)).json["error"])
         for each in stalled:
             each.close()
+        gate.open()
         eventually(lambda: server.call("/run/gate", b"a").status == 200)
 
 

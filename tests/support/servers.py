@@ -108,12 +108,15 @@ class Server:
     def wait_for(self, requests):
         eventually(lambda: self.metric("tightrope_requests_under_way") == requests)
 
+    def disconnect(self):
+        while self._sockets:
+            self._sockets.pop().close()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for each in self._sockets:
-            each.close()
+        self.disconnect()
         self.process.kill()
         self.process.wait()
         with self._log:

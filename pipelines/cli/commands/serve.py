@@ -44,7 +44,7 @@ def _token(_: click.Context, __: click.Parameter, text: str | None) -> str | Non
 
 
 def _number(flag: str, name: str, default: float, meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """A count if the default is an int, and otherwise seconds."""
+    """Make an option that is a count if its default is an int, and otherwise a time in seconds."""
     is_count = isinstance(default, int)
     kind = click.IntRange(min=1) if is_count else click.FloatRange(0, 1_000_000, min_open=True)
     metavar = "N" if is_count else "SECONDS"
@@ -69,6 +69,7 @@ def _number(flag: str, name: str, default: float, meaning: str) -> Callable[[Cal
 @_number("--stream-timeout", "stream_seconds", 60.0, "How long a sequence may be idle.")
 @_number("--client-timeout", "client_seconds", 30.0, "How long a client has to send a request, or take an answer.")
 @_number("--drain-timeout", "drain_seconds", 25.0, "How long requests have to finish after SIGTERM.")
+@_number("--stuck-timeout", "stuck_seconds", 30.0, "How long a pipeline may finish no item and still be ready.")
 @common_options
 def command(
     sources: Sequence[str], host: str, port: int, grpc_port: int | None, token: str | None, setup: Setup, **given: Any
@@ -86,8 +87,7 @@ def command(
     from tightrope.serving.server import Server
 
     documents = _documents(sources, setup)
-    budgets = [setup.budget(document) for document in documents.values()]
-    memory = {place: max(each.get(place, 0) for each in budgets) for budget in budgets for place in budget}
+    memory = _largest_by_place([setup.budget(document) for document in documents.values()])
     limits = Limits(budget=memory.get("host"), has_grpc=grpc_port is not None, **given)
     with (
         Server(limits, host, port, grpc_port, token) as server,
@@ -110,10 +110,18 @@ def command(
     sys.exit(status)
 
 
+def _largest_by_place(budgets: Sequence[dict[str, int]]) -> dict[str, int]:
+    places = dict.fromkeys(place for budget in budgets for place in budget)
+    return {place: max(budget.get(place, 0) for budget in budgets) for place in places}
+
+
 def _documents(sources: Sequence[str], setup: Setup) -> dict[str, Document]:
+    """Load each pipeline with the `--set` options that apply to it, and key it by its name."""
     stems = [Path(source).stem for source in sources]
-    scoped = [(*key.rpartition(":")[::2], value) for key, value in setup.overrides.items()]
-    for name, _, _ in scoped:
+    scoped = []
+    for key, value in setup.overrides.items():
+        name, _, path = key.rpartition(":")
+        scoped.append((name, path, value))
         if name and name not in stems:
             raise click.UsageError(f"--set names the pipeline {name!r}, which is not served{did_you_mean(name, stems)}")
     documents: dict[str, Document] = {}
