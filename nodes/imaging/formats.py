@@ -11,6 +11,7 @@ import math
 import struct
 import threading
 from functools import cache
+from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from PIL.Image import Image as Picture
 from PIL.Image import frombytes, new
 from PIL.ImageFile import ImageFile
 
+from tightrope.nodes.imaging import colours, gif, tiff
+from tightrope.nodes.imaging.coded_colours import CodedColours
 from tightrope.nodes.imaging.photo import Unusable
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import MiB
@@ -26,6 +29,8 @@ from tightrope.schemas.values import Array
 
 # A caller's PIL image reads its file on first use, which is not safe from two threads at once.
 CALLERS_FILE = threading.Lock()
+
+_PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # Pillow keeps all other modes in 4.
 
 
 class _Format(NamedTuple):
@@ -50,9 +55,28 @@ FORMATS = {
 }
 
 
-def load_picture(picture: Picture) -> None:
+class Decoded(NamedTuple):
+    """A picture's pixels as they are stored, and what is needed to show them rightly."""
+
+    pixels: Picture | Array
+    mode: str
+    colour_space: colours.ColourSpace | None = None
+    deep_levels: tuple[int, int] = (0, 65535)  # The values of black and white, in grey of more than 8 bits.
+    part: str = ""  # Where the file holds more than this picture: "page", "frame" or "picture".
+
+
+def load_picture(picture: Picture) -> Decoded:
+    """Read the pixels of a caller's PIL image, if Pillow has not yet."""
     with CALLERS_FILE:
         picture.load()
+        return _decoded(picture, colours.numbers_in_exif(picture))
+
+
+def _decoded(picture: Picture, numbers: CodedColours | None) -> Decoded:
+    decoded = Decoded(picture, picture.mode, colours.colour_space(picture.info, numbers))
+    if picture.format == "TIFF" and picture.mode.startswith("I;16"):
+        return decoded._replace(deep_levels=tiff.deep_grey_levels(vars(picture)["tag_v2"]))
+    return decoded
 
 
 def decoder_bytes(photo: PhotoType, height: int, width: int, reduction: int = 1) -> int:
@@ -60,7 +84,7 @@ def decoder_bytes(photo: PhotoType, height: int, width: int, reduction: int = 1)
     if photo.format == "PIXELS":
         return photo.extra_bytes
     known = FORMATS[photo.format]
-    depth = 1 if photo.mode in ("1", "L", "P") else 2 if photo.mode.startswith("I;16") else 4
+    depth = _PIXEL_BYTES.get(photo.mode, 4)
     picture = depth * math.ceil(height / reduction) * math.ceil(width / reduction)
     coefficients = 2 * photo.samples * (height + 16) * (width + 16) if photo.progressive else 0
     rows = 96 * max(height, width)  # The decoder's few working rows, and Pillow's pointer to each row.
@@ -68,12 +92,43 @@ def decoder_bytes(photo: PhotoType, height: int, width: int, reduction: int = 1)
     return picture + math.ceil(work) + rows + known.fixed_bytes + photo.extra_bytes
 
 
-def load(file: BinaryIO, photo: PhotoType, reduction: int = 1) -> Picture | Array:
-    """The first frame as it is stored. A JPEG can be made 2, 4 or 8 times smaller on the way."""
+def load(file: BinaryIO, photo: PhotoType, reduction: int = 1) -> Decoded:
+    """Decode a file's first picture. A JPEG can be made 2, 4 or 8 times smaller on the way."""
     if photo.format == "HEIF":
-        heif = open_heif(file)
-        _require_unchanged(heif.size, photo)
-        return frombytes(heif.mode, heif.size, heif.data) if heif.premultiplied_alpha else np.asarray(heif)
+        return _load_heif(file, photo)
+    picture = _load_with_pillow(file, photo, reduction)
+    numbers = None
+    if photo.format == "AVIF":
+        numbers = colours.numbers_in_boxes(file)
+    elif photo.format == "PNG":
+        numbers = colours.numbers_in_png(file)
+        if numbers:  # There they take precedence over a profile.
+            picture.info.pop("icc_profile", None)
+    elif photo.format == "JPEG":
+        numbers = colours.numbers_in_exif(picture)
+    return _decoded(picture, numbers)._replace(part=_part_of(file, picture))
+
+
+def _part_of(file: BinaryIO, picture: Picture) -> str:
+    """What the first picture is called, if the file has others. A JPEG's others are only versions of the first."""
+    if picture.format == "TIFF":
+        return "page" if tiff.has_more_pages(file) else ""
+    if picture.format == "GIF":
+        return "frame" if any(islice(gif.frame_extents(file), 1, 2)) else ""
+    return "frame" if getattr(picture, "is_animated", False) else ""
+
+
+def _load_heif(file: BinaryIO, photo: PhotoType) -> Decoded:
+    heif = open_heif(file)
+    _require_unchanged(heif.size, photo)
+    pixels = frombytes(heif.mode, heif.size, heif.data) if heif.premultiplied_alpha else np.asarray(heif)
+    numbers = colours.numbers_in_boxes(file)
+    if numbers is None and (of_tiles := heif.info.get("nclx_profile")):
+        numbers = CodedColours.from_numbers(of_tiles["color_primaries"], of_tiles["transfer_characteristics"])
+    return Decoded(pixels, heif.mode, colours.colour_space(heif.info, numbers), part="picture" if len(heif) > 1 else "")
+
+
+def _load_with_pillow(file: BinaryIO, photo: PhotoType, reduction: int) -> Picture:
     picture = open_picture(file, photo.format)
     _require_unchanged(picture.size, photo)
     if reduction > 1:
@@ -107,6 +162,7 @@ def _require_unchanged(size: tuple[int, int], photo: PhotoType) -> None:
 
 
 def open_picture(file: BinaryIO, name: str, *, header_only: bool = False) -> ImageFile:
+    """Open a file with the Pillow class of the format that is named."""
     plugin = FORMATS[name].plugin
     kind = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
     file.seek(0)
@@ -121,6 +177,7 @@ def _without_canvas(kind: type) -> type:
 
 
 def open_heif(file: BinaryIO) -> Any:
+    """Open a HEIC file, without making Pillow itself read that format."""
     try:
         import pillow_heif
     except ImportError:

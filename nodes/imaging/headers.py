@@ -12,17 +12,31 @@ from typing import Any, BinaryIO
 from PIL import ExifTags
 from PIL.Image import Image as Picture
 
+from tightrope.nodes.imaging import gif, tiff
+from tightrope.nodes.imaging.colours import profile_bytes
 from tightrope.nodes.imaging.formats import CALLERS_FILE, FORMATS, decoder_bytes, open_heif, open_picture
-from tightrope.nodes.imaging.photo import Unusable
+from tightrope.nodes.imaging.photo import IS_RAW, UNKNOWN_RANGE, Unusable
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import MiB
 
 _NAMES = "JPEG, PNG, WebP, TIFF, GIF, BMP, PNM, AVIF and HEIC"
+# Canon's CR2, CR3 and CRW, Fujifilm, Olympus, Panasonic, Sigma, Minolta and Phase One. The rest pass for TIFFs.
+_RAW = rb"II\*\0....CR\x02|....ftypcrx |II.{4}HEAPCCDR|FUJIFILMCCD|IIR[OS]|MMOR|IIU\0|FOVb|\0MRM|II\*\0.{4}IIII.waR"
+_UNREAD_FORMATS = {
+    "a PDF": rb"%PDF-",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    "a Photoshop file": rb"8BPS",
+    "OpenEXR": rb"\x76\x2f\x31\x01",
+    "Radiance HDR": rb"#\?(RADIANCE|RGBE)",
+}
 
 
 def describe_file(file: BinaryIO) -> tuple[PhotoType, int]:
-    """A file's type and EXIF orientation."""
+    """Read a file's type and EXIF orientation from its header."""
     name = _identify(file)
+    if name == "TIFF":
+        tiff.require_picture(file)
     if name == "HEIF":
         header, orientation = _describe_heif(file), 1  # libheif turns the picture upright itself.
     elif name == "WEBP":
@@ -51,7 +65,7 @@ def _describe_unloaded(picture: Picture) -> tuple[PhotoType, int]:
     if picture.format == "EPS" and getattr(picture, "tile", None):
         raise Unusable("is an EPS file, which would run Ghostscript; call its load() first if you trust it")
     name = "JPEG" if picture.format == "MPO" else picture.format or ""
-    # A format that we do not know is priced as WebP, the dearest of the common ones.
+    # A format that we do not know is counted as WebP, the hungriest of the common ones.
     header, orientation = _describe(picture, name if name in FORMATS and name != "HEIF" else "WEBP")
     pending = decoder_bytes(header, picture.height, picture.width)
     return PhotoType(header.height, header.width, "PIXELS", header.mode, extra_bytes=pending), orientation
@@ -59,9 +73,14 @@ def _describe_unloaded(picture: Picture) -> tuple[PhotoType, int]:
 
 def _identify(file: BinaryIO) -> str:
     start = file.read(64)
+    if re.match(_RAW, start, re.DOTALL):
+        raise Unusable(IS_RAW)
     for name, known in FORMATS.items():
         if re.match(known.signature, start, re.DOTALL):
             return name
+    for name, signature in _UNREAD_FORMATS.items():
+        if re.match(signature, start, re.DOTALL):
+            raise Unusable(f"is {name}, and not an image in a known format ({_NAMES}); convert it to one of those")
     raise Unusable(f"is not an image in a known format ({_NAMES})" if start else "is empty")
 
 
@@ -74,7 +93,7 @@ def _length(file: Any) -> int:
 
 def _describe(picture: Picture, name: str) -> tuple[PhotoType, int]:
     if picture.mode == "F" or (picture.mode == "I" and picture.format not in ("PPM", "PNG")):
-        raise Unusable("has signed or 32-bit samples, whose range is unknown; convert it to 8 or 16 bits")
+        raise Unusable(UNKNOWN_RANGE)
     # Pillow turns a TIFF upright itself.
     orientation = 1 if picture.format == "TIFF" else _orientation(picture)
     header = PhotoType(*_upright(picture.height, picture.width, orientation), name, picture.mode)
@@ -82,7 +101,11 @@ def _describe(picture: Picture, name: str) -> tuple[PhotoType, int]:
         header = _with_scans(header, picture)
     elif name != "PIXELS":
         header = replace(header, extra_bytes=_buffer_bytes(picture))
-    return header, orientation
+    return _with_profile(header, len(picture.info.get("icc_profile") or b"")), orientation
+
+
+def _with_profile(header: PhotoType, profile_length: int) -> PhotoType:
+    return replace(header, extra_bytes=header.extra_bytes + profile_bytes(profile_length, header.mode))
 
 
 def _upright(height: int, width: int, orientation: int) -> tuple[int, int]:
@@ -98,6 +121,7 @@ def _orientation(picture: Picture) -> int:
 
 
 def _with_scans(header: PhotoType, jpeg: Any) -> PhotoType:
+    """Add what a JPEG's decoder holds: its metadata, and all its coefficients if it has several scans."""
     # Pillow stops after the first scan's header. If that lacks a channel, more scans follow, as in a progressive file.
     end, length = jpeg.fp.tell(), 6 + 2 * jpeg.layers
     jpeg.fp.seek(max(end - length - 2, 0))
@@ -133,7 +157,7 @@ def _buffer_bytes(picture: Any) -> int:
             return turned + strip + _length(picture.fp)
         return turned + (2 * strip if len(picture.tile) > 1 else 0) + 512 * len(picture.tile)
     if codec in ("bmp_rle", "ppm", "ppm_plain"):  # Written in Python: they gather all the samples, then copy them.
-        return 9 * pixels + 16 * MiB * (codec == "ppm_plain")
+        return 9 * pixels + (16 * MiB if codec == "ppm_plain" else 0)
     return 0
 
 
@@ -147,27 +171,21 @@ def _describe_heif(file: BinaryIO) -> PhotoType:
     width, height = heif.size
     samples = {420: 1.5, 422: 2}.get(heif.info.get("chroma"), 3) + heif.has_alpha
     planes = _plane_bytes(height * width, samples, heif.info["bit_depth"] > 8)
-    return PhotoType(
-        height, width, "HEIF", heif.mode, extra_bytes=planes + 4 * height * width * heif.premultiplied_alpha
-    )
+    copy = 4 * height * width if heif.premultiplied_alpha else 0
+    header = PhotoType(height, width, "HEIF", heif.mode, extra_bytes=planes + copy)
+    return _with_profile(header, len(heif.info.get("icc_profile") or b""))
 
 
 def _describe_gif(file: BinaryIO) -> PhotoType:
-    """Read up to the first frame's position, since Pillow's own opening may fill a canvas of the full size."""
-    file.seek(6)
-    width, height, flags = struct.unpack("<HHB2x", file.read(7))
-    file.seek(6 << (flags & 7) if flags & 0x80 else 0, io.SEEK_CUR)  # The palette.
-    while (mark := file.read(1)) not in (b",", b""):
-        if mark == b"!" and file.read(1):
-            while length := int.from_bytes(file.read(1)):
-                file.seek(length, io.SEEK_CUR)
-    left, top, columns, rows = struct.unpack("<4H", file.read(8))
-    return PhotoType(max(height, top + rows), max(width, left + columns), "GIF", "P")
+    extent = next(gif.frame_extents(file), None)
+    if extent is None:
+        raise Unusable("is damaged or cut off: it has no frame")
+    return PhotoType(*extent, "GIF", "P")
 
 
 def _describe_webp(file: BinaryIO) -> tuple[PhotoType, int]:
     """Read the chunks' headers, since Pillow's own opening takes in the whole file twice."""
-    height = width = 0
+    height = width = profile_length = 0
     metadata = Picture()
     position, end = 12, _length(file)
     while position + 8 <= end:
@@ -175,6 +193,8 @@ def _describe_webp(file: BinaryIO) -> tuple[PhotoType, int]:
         kind, length = struct.unpack("<4sI", file.read(8))
         if kind in (b"EXIF", b"XMP "):
             metadata.info[kind.decode().strip().lower()] = file.read(min(length, MiB))
+        elif kind == b"ICCP":
+            profile_length = length
         elif position == 12:
             start = file.read(10)
             if kind == b"VP8X":
@@ -189,4 +209,4 @@ def _describe_webp(file: BinaryIO) -> tuple[PhotoType, int]:
             break
         position += 8 + length + length % 2
     orientation = _orientation(metadata)
-    return PhotoType(*_upright(height, width, orientation), "WEBP", "RGBA"), orientation
+    return _with_profile(PhotoType(*_upright(height, width, orientation), "WEBP", "RGBA"), profile_length), orientation

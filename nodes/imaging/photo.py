@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 MAX_PIXELS = 300_000_000
+IS_RAW = "is a camera's RAW file, which must be developed first; export it as JPEG or TIFF"
+UNKNOWN_RANGE = "has signed or 32-bit samples, whose range is unknown; convert it to 8 or 16 bits"
 _ARRAY_MODES = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Photo(Typed):
-    """It holds no open file and no pixels of its own: the caller owns `source`."""
+    """An image input that is not decoded yet. It holds no open file and no pixels: the caller owns `source`."""
 
     source: Path | bytes | Picture | Array = field(repr=False)
     name: str  # For messages.
@@ -87,6 +89,7 @@ class Unusable(Exception):
 
 
 def open_file(source: Path | bytes) -> BinaryIO:
+    """Open a regular file, or wrap a file's bytes."""
     if isinstance(source, bytes):
         return io.BytesIO(source)
     kind = source.stat().st_mode

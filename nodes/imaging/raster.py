@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image as pillow
@@ -11,6 +12,9 @@ from PIL.Image import Transpose
 
 from tightrope.nodes.imaging.strips import spans, strip_pixels, strip_rows
 from tightrope.schemas.values import Array
+
+if TYPE_CHECKING:
+    from tightrope.nodes.imaging.colours import Conversion
 
 WHITE, BLACK = (255, 255, 255), (0, 0, 0)
 
@@ -38,9 +42,13 @@ def to_array(picture: Picture) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class Raster:
+    """Stored pixels, with all that it takes to show them. No whole converted copy of them is ever made."""
+
     stored: Picture | Array
     orientation: int = 1
     background: tuple[int, int, int] = WHITE
+    conversion: Conversion | None = None  # To sRGB.
+    deep_levels: tuple[int, int] = (0, 65535)  # The values of black and white, in grey of more than 8 bits.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,6 +57,7 @@ class Raster:
         return (width, height) if self.orientation > 4 else (height, width)
 
     def read(self, left: int, top: int, right: int, bottom: int) -> Picture:
+        """The pixels in a box of the upright picture, as RGB."""
         piece = self._piece(left, top, right, bottom)
         if piece.mode == "RGBA":
             ground = pillow.new("RGB", piece.size, self.background)
@@ -57,9 +66,10 @@ class Raster:
         return piece if self.orientation == 1 else piece.transpose(_TO_UPRIGHT[self.orientation])
 
     def pixels(self) -> Array:
-        """A new array of it all."""
+        """The whole upright picture, as a new RGB array."""
         height, width = self.shape
-        if isinstance(self.stored, np.ndarray) and self.stored.shape[2:] == (3,) and self.orientation == 1:
+        is_rgb_array = isinstance(self.stored, np.ndarray) and self.stored.shape[2:] == (3,)
+        if is_rgb_array and self.orientation == 1 and self.conversion is None:
             return np.array(self.stored, order="C")
         pixels = np.empty((height, width, 3), np.uint8)
         for top, bottom in spans(0, height, strip_rows(width)):
@@ -91,17 +101,30 @@ class Raster:
         else:
             piece = self.stored.crop((left, top, right, bottom))
         if piece.mode.startswith("I"):
-            piece = _from_16_bits(piece)
+            piece = _from_16_bits(piece, *self.deep_levels)
         if piece.mode == "La":  # Pillow converts it to nothing else.
             piece = piece.convert("LA")
         mode = "RGBA" if piece.has_transparency_data else "RGB"
-        return piece if piece.mode == mode else piece.convert(mode)
+        if self.conversion is None:
+            return _in_mode(piece, mode)
+        if mode == "RGB":
+            return self.conversion.convert(_in_mode(piece, self.conversion.mode))
+        piece = _in_mode(piece, "RGBA")
+        alpha = piece.getchannel("A")
+        piece = self.conversion.convert(piece.convert(self.conversion.mode))
+        piece.putalpha(alpha)
+        return piece
 
 
-def _from_16_bits(piece: Picture) -> Picture:
+def _in_mode(piece: Picture, mode: str) -> Picture:
+    return piece if piece.mode == mode else piece.convert(mode)
+
+
+def _from_16_bits(piece: Picture, black: int, white: int) -> Picture:
     """Scale deep grey, which Pillow's own conversion would clip."""
     deep = np.asarray(piece)
-    grey = pillow.fromarray(((deep.astype(np.uint32) + 128) // 257).astype(np.uint8))
+    span = abs(white - black)
+    grey = pillow.fromarray(((abs(deep.astype(np.int32) - black) * 255 + span // 2) // span).astype(np.uint8))
     if "transparency" in piece.info:
         grey.putalpha(pillow.fromarray(deep != piece.info["transparency"]))
     return grey

@@ -1,4 +1,4 @@
-"""The `image` input. Its modules for reading files are imported only when a file is read."""
+"""The `image` input."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class ImageInput(InputKind):
         return "images"
 
     def is_recording(self, path: str) -> bool:
-        return video.is_video(path)
+        return not self.has_suffix(path) and video.is_video(path)
 
     def excerpts(self, path: str, every: int) -> Iterator[Excerpt]:
         for frame in video.frames(path, every):

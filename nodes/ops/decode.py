@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image as pillow
+from PIL import ImageCms
 from pydantic import PositiveInt
 
 from tightrope.nodes.base import Contract, Mismatch, Op
-from tightrope.nodes.imaging import formats
+from tightrope.nodes.imaging import colours, formats
 from tightrope.nodes.imaging.parameters import COLOUR_FORMS, AnyColour, one_of, rgb
 from tightrope.nodes.imaging.photo import Photo, blaming, open_file, open_photo
 from tightrope.nodes.imaging.raster import REVERSED_X, REVERSED_Y, Raster, reading_bytes
@@ -24,24 +26,31 @@ from tightrope.schemas.values import Array, Frame, Image
 
 _SHRINK = Resampler.model_construct(filter="bicubic")
 
+_log = logging.getLogger("tightrope")
+
 
 class Decode(Op):
-    """Turn an image input into upright 8-bit RGB pixels. An image that is already decoded passes through.
+    """Turn an image input into upright 8-bit sRGB pixels. An image that is already decoded passes through.
 
     It reads JPEG, PNG, WebP, TIFF, GIF, BMP, PNM and AVIF, and HEIC with the `heic` extra, up to 300 megapixels.
-    Of an animation or a multi-page file it takes the first frame. Colour profiles are not applied.
+    Of an animation or a file with several pages it takes the first, and logs a warning that names the file. A camera's
+    RAW file is refused, since only its preview could be read.
     """
 
     max_side: PositiveInt | None = None
     """Shrink a larger image to this long side. A JPEG is reduced while it is decoded, which saves most memory."""
     background: Annotated[Literal["contrast"] | AnyColour, one_of(f"contrast, {COLOUR_FORMS}")] = "white"
     """The colour under transparent pixels. `contrast` is white or black, whichever is further from the visible ones."""
+    profile: bool = True
+    """Convert to sRGB from the colour space that the file states: an ICC profile, `nclx` or `cICP` numbers, or Adobe
+    RGB in EXIF. High dynamic range (PQ and HLG) is tone-mapped. `false` gives the values as they are stored."""
 
     def warm(self) -> None:
+        profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
         for name in ("JPEG", "PNG"):
             file, exif = io.BytesIO(), pillow.Exif()
             exif[0x0112] = 6  # With an orientation, so that the EXIF reader is loaded too.
-            pillow.new("RGB", (32, 32)).save(file, name, exif=exif)
+            pillow.new("RGB", (32, 32)).save(file, name, exif=exif, icc_profile=profile)
             self.model_copy(update={"max_side": 12}).run(open_photo(file.getvalue()))
 
     def contract(self, image: Type) -> Contract:
@@ -77,22 +86,29 @@ class Decode(Op):
         return None
 
     def shape(self, height: int, width: int) -> tuple[int, int]:
+        """The height and width that a photo of this size is decoded to."""
         scale = min(self.max_side / max(height, width), 1) if self.max_side else 1
         return max(round(height * scale), 1), max(round(width * scale), 1)
 
     def load(self, image: Photo | Image, reduction: int = 1) -> Raster:
+        """Run the decoder. Turning and converting its pixels is left until they are read."""
         if isinstance(image, Image):
             return Raster(image.pixels)
         with blaming(image.name):
             if isinstance(image.source, Path | bytes):
                 with open_file(image.source) as file:
-                    stored = formats.load(file, image.type, reduction)
-            elif not isinstance(stored := image.source, np.ndarray):
-                formats.load_picture(stored)
-        raster = Raster(stored, image.orientation)
-        return replace(
-            raster, background=raster.contrasting() if self.background == "contrast" else rgb(self.background)
-        )
+                    decoded = formats.load(file, image.type, reduction)
+            elif isinstance(image.source, np.ndarray):
+                decoded = formats.Decoded(image.source, image.type.mode)
+            else:
+                decoded = formats.load_picture(image.source)
+            colour_space = decoded.colour_space if self.profile else None
+            conversion = colours.conversion_from(colour_space, decoded.mode, image.name)
+        if decoded.part:
+            _log.warning("%s has more than one %s, and only the first is read", image.name, decoded.part)
+        raster = Raster(decoded.pixels, image.orientation, conversion=conversion, deep_levels=decoded.deep_levels)
+        background = raster.contrasting() if self.background == "contrast" else rgb(self.background)
+        return replace(raster, background=background)
 
 
 def _as_photo(given: Type) -> PhotoType:

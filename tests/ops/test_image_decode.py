@@ -64,8 +64,8 @@ def test_every_sample_file_decodes(path):
         with pillow.open(path) as picture:
             expected = on_white(picture)
         with pillow.open(path) as picture:
-            assert distance(decode(picture), expected).max() <= 1
-    assert distance(decode(path), expected).max() <= 1
+            assert distance(decode(picture, profile=False), expected).max() <= 1
+    assert distance(decode(path, profile=False), expected).max() <= 1
 
 
 @needs_data

@@ -6,6 +6,7 @@ import sys
 import pytest
 from PIL import Image as pillow
 
+from support import profiles
 from support.data import DATA, needs_data
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -82,6 +83,21 @@ def assert_bounded(call, slack=1.6):
 def test_decoding(tmp_path, name, mode, options, op):
     pillow.radial_gradient("L").resize((2000, 1500)).convert(mode).save(tmp_path / name, **options)
     assert_bounded(f"{op}, open_photo({str(tmp_path / name)!r})")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("a.jpg", "RGB", {"icc_profile": profiles.ADOBE_RGB}),
+        ("a.png", "RGBA", {"icc_profile": profiles.DISPLAY_P3}),
+        ("a.png", "RGBA", {"pnginfo": profiles.cicp_chunk(9, 18)}),
+        ("a.jpg", "CMYK", {"icc_profile": profiles.press(grid=17)}),
+    ],
+    ids=["adobe", "p3", "hlg", "cmyk"],
+)
+def test_converting_colours(tmp_path, name, mode, options):
+    pillow.radial_gradient("L").resize((2000, 1500)).convert(mode).save(tmp_path / name, **options)
+    assert_bounded(f"Decode(), open_photo({str(tmp_path / name)!r})")
 
 
 @needs_data
