@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from tightrope.schemas.dtypes import DTYPES, FROM_ONNX
+from tightrope.schemas.dtypes import DTYPES, FROM_ONNX, ONNX_STRING, STRING
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.units import KiB
@@ -32,7 +32,7 @@ _MOST_FIELDS = 4096
 
 # TensorProto's field numbers.
 _DIMS, _DATA_TYPE, _RAW_DATA, _EXTERNAL_DATA = 1, 2, 9, 13
-_FLOAT_DATA, _INT32_DATA = 4, 5
+_FLOAT_DATA, _INT32_DATA, _STRING_DATA = 4, 5, 6
 _TYPED_DATA = {"float32": _FLOAT_DATA, "int64": 7, "float64": 10, "uint32": 11, "uint64": 11}
 _NOT_A_TENSOR = "it is cut off, or is not an ONNX TensorProto"
 
@@ -45,16 +45,29 @@ class _Layout:
     varints: bool = False
     fortran_order: bool = False
 
+    @property
+    def type(self) -> TensorType:
+        return TensorType(STRING if self.dtype.kind in "OSU" else self.dtype.name, self.shape)
+
 
 def tensor_file_type(path: str | os.PathLike[str]) -> TensorType:
     """Reads only the header."""
     with _opened(Path(path)) as (_, layout):
-        return TensorType(layout.dtype.name, layout.shape)
+        return layout.type
+
+
+def tensor_file_bytes(path: str | os.PathLike[str]) -> int:
+    """The most memory that reading the tensor takes, judged from the header."""
+    with _opened(Path(path)) as (_, layout):
+        # Text is held as it was stored and again as objects, at up to four bytes a character.
+        return layout.type.nbytes + (5 * sum(map(len, layout.spans)) if layout.type.dtype == STRING else 0)
 
 
 def read_tensor(path: str | os.PathLike[str]) -> Array:
     """A new C-contiguous array in native byte order."""
     with _opened(Path(path)) as (file, layout):
+        if layout.type.dtype == STRING:
+            return _read_strings(file, layout)
         tensor = np.empty(layout.shape, layout.dtype.name)
         # float16 is stored in varints as its bits.
         elements = tensor.view(np.uint16) if layout.varints and tensor.dtype == np.float16 else tensor
@@ -68,6 +81,14 @@ def read_tensor(path: str | os.PathLike[str]) -> Array:
         if filled != tensor.size:
             raise ValueError(f"it holds {filled} values, where the shape {list(layout.shape)} needs {tensor.size}")
         return tensor
+
+
+def _read_strings(file: BinaryIO, layout: _Layout) -> Array:
+    stored = [b"".join(_pieces(file, [span])) for span in layout.spans]
+    # A .pb file has a field for each element, and a .npy file one run of elements that are equally wide.
+    elements = stored if layout.dtype.hasobject else np.frombuffer(stored[0], layout.dtype).tolist()
+    strings = np.array([text.decode() if isinstance(text, bytes) else text for text in elements], object)
+    return strings.reshape(layout.shape, order="F" if layout.fortran_order else "C").copy()
 
 
 @contextmanager
@@ -99,6 +120,8 @@ def _layout(file: BinaryIO, size: int, suffix: str) -> _Layout:
         raise ValueError("it is neither a .npy file (from numpy.save) nor an ONNX TensorProto named .pb")
     if len(layout.shape) > _MOST_AXES or any(dim < 0 for dim in layout.shape):
         raise ValueError("its shape is not valid")
+    if layout.dtype.hasobject:
+        return layout
     needed = math.prod(layout.shape) * (1 if layout.varints else layout.dtype.itemsize)
     if (stored := sum(map(len, layout.spans))) < needed:
         raise ValueError(f"it is cut off: the shape {list(layout.shape)} needs {needed} bytes, and it has {stored}")
@@ -116,8 +139,8 @@ def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 def _npy_layout(file: BinaryIO, size: int) -> _Layout:
     shape, fortran_order, dtype = npy_header(file)
-    if dtype.name not in DTYPES:
-        raise ValueError(f"it holds {dtype}; save it as one of {', '.join(DTYPES)}")
+    if dtype.name not in DTYPES and dtype.kind not in "SU":
+        raise ValueError(f"it holds {dtype}; save it as one of {', '.join(DTYPES)}, or as str")
     start = file.tell()
     end = min(size, start + math.prod(shape) * dtype.itemsize)
     return _Layout(dtype, shape, [range(start, end)], fortran_order=fortran_order)
@@ -133,6 +156,10 @@ def _proto_layout(file: BinaryIO, size: int) -> _Layout:
     )
     if len(codes) != 1:
         raise ValueError(_NOT_A_TENSOR)
+    if codes[0] == ONNX_STRING:
+        if len(fields[_STRING_DATA]) != math.prod(shape):
+            raise ValueError(f"it holds {len(fields[_STRING_DATA])} strings, which do not fill the shape {shape}")
+        return _Layout(np.dtype(object), tuple(shape), fields[_STRING_DATA])
     if codes[0] not in FROM_ONNX:
         raise ValueError(f"it holds ONNX element type {codes[0]}; save it as one of {', '.join(DTYPES)}")
     if fields[_EXTERNAL_DATA]:
@@ -151,7 +178,7 @@ def _proto_fields(file: BinaryIO, size: int) -> defaultdict[int, list[range]]:
     try:
         for count, field in enumerate(fields_in(file, range(size))):
             if count == _MOST_FIELDS:
-                raise ValueError(f"it has over {_MOST_FIELDS} fields; save it with onnx.numpy_helper.from_array")
+                raise ValueError(f"it has over {_MOST_FIELDS} fields; save it as .npy, or with onnx.numpy_helper")
             fields[field.number].append(field.body)
     except WireError:
         raise ValueError(_NOT_A_TENSOR) from None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.nodes.base import Mismatch, expect
+from tightrope.schemas.dtypes import STRING
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import RecordType, Shape, TensorType, Type, plain_shape
 from tightrope.schemas.units import KiB
@@ -100,6 +101,8 @@ def as_tensor(given: Any, dtype: str | None) -> Array:
     """
     if isinstance(given, Typed) and not isinstance(given.type, TensorType):
         raise InputError(f"needs a tensor, but got {given.type}")
+    if dtype == STRING:
+        return _as_strings(given)
     try:
         is_foreign = not hasattr(given, "__array__") and hasattr(given, "__dlpack__")
         array = np.from_dlpack(given) if is_foreign else np.asarray(given)
@@ -116,3 +119,20 @@ def as_tensor(given: Any, dtype: str | None) -> Array:
         array.flags.writeable = False
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _as_strings(given: Any) -> Array:
+    """Text or UTF-8 bytes, in an array or in nested lists, as a new array of `str` objects."""
+    try:
+        strings = np.array(given, object, order="C")
+        elements = strings.reshape(-1)
+        for index, element in enumerate(elements):
+            if not isinstance(element, str | bytes):
+                raise ValueError(f"it holds {type(element).__name__}")
+            if isinstance(element, bytes):
+                elements[index] = element.decode()
+            elif not element.isascii():
+                element.encode()  # Engines take UTF-8, which has no lone surrogates.
+    except ValueError as error:
+        raise InputError(f"needs evenly nested text in UTF-8, for a string tensor, but {error}") from None
+    return strings

@@ -10,11 +10,13 @@ DType = Literal[
 
 
 class Element(NamedTuple):
+    """The size of one element of a type, and ONNX's number for that type."""
+
     nbytes: int
     onnx: int  # TensorProto.DataType
 
 
-# Keyed by numpy's name for the type.
+# The types of numbers, by numpy's name for each.
 DTYPES: dict[str, Element] = {
     "bool": Element(1, 9),
     "int8": Element(1, 3),
@@ -30,3 +32,8 @@ DTYPES: dict[str, Element] = {
     "float64": Element(8, 11),
 }
 FROM_ONNX = {element.onnx: name for name, element in DTYPES.items()}
+
+# A string tensor is an array of Python `str` objects. Its elements have no fixed size, and it stays on the host.
+STRING = "string"
+ONNX_STRING = 8
+TensorDType = DType | Literal["string"]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tightrope.schemas.dtypes import DTYPES
+from tightrope.schemas.dtypes import DTYPES, STRING
 
 Dim = int | None
 Shape = tuple[Dim, ...]
@@ -51,6 +51,8 @@ class TensorType(Type):
 
     @property
     def nbytes(self) -> int:
+        if self.dtype == STRING:
+            return math.prod(plain_shape(self)) * _OBJECT_BYTES
         return math.prod(plain_shape(self)) * (DTYPES[self.dtype].nbytes if self.dtype in DTYPES else 4)
 
     @property

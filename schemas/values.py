@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tightrope.schemas.dtypes import STRING
 from tightrope.schemas.types import (
     UNKNOWN,
     FrameType,
@@ -132,9 +133,21 @@ def to_plain(value: Any) -> Any:
 _DTYPE_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLqQefd"}
 
 
+def is_string_tensor(array: Array) -> bool:
+    """Say whether an array holds text. Of an array of objects, only the first is looked at."""
+    if array.dtype.kind == "O":
+        return array.size == 0 or isinstance(array.flat[0], str)
+    return array.dtype.kind == "U"
+
+
+def dtype_name(array: Array) -> str:
+    """Give the name that types use for an array's elements."""
+    return _DTYPE_NAMES.get(array.dtype) or (STRING if is_string_tensor(array) else array.dtype.name)
+
+
 def type_of(value: Any) -> Type:
     if isinstance(value, np.ndarray):
-        return TensorType(_DTYPE_NAMES.get(value.dtype) or value.dtype.name, value.shape)
+        return TensorType(dtype_name(value), value.shape)
     if isinstance(value, Typed):
         return value.type
     if isinstance(value, str):
@@ -151,7 +164,7 @@ def type_of(value: Any) -> Type:
 def size_of(value: Any) -> int:
     """The bytes that a value keeps alive."""
     if isinstance(value, np.ndarray):
-        return value.nbytes
+        return value.nbytes + sum(map(sys.getsizeof, value.flat)) if value.dtype.hasobject else value.nbytes
     if isinstance(value, Typed):
         return value.type.nbytes
     if isinstance(value, Mapping):

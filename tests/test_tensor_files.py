@@ -77,7 +77,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, name):
         ("a.npy", npy(np.zeros(2)).replace(b"(2,), }          ", b"(99999999999,), }"), "cut off"),
         ("a.pb", b"some text\n", "not an ONNX"),
         ("a.pb", onnx.ModelProto(ir_version=8, producer_name="pytorch").SerializeToString(), "not an ONNX"),
-        ("a.pb", onnx.numpy_helper.from_array(np.array(["a"], object)).SerializeToString(), "element type 8"),
+        ("a.pb", onnx.numpy_helper.from_array(np.ones(2, np.complex64)).SerializeToString(), "element type 14"),
         ("a.pb", onnx.TensorProto(dims=[2], data_type=7, int64_data=[1, 2, 3]).SerializeToString(), "3 values"),
         ("a.pb", onnx.TensorProto(dims=[-1], data_type=1).SerializeToString(), "shape"),
     ],

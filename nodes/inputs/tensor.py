@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any, Self
 
+import numpy as np
+
 from tightrope.nodes.input_kind import InputKind, WireForm
-from tightrope.nodes.tensor_files import read_tensor, tensor_file_type
+from tightrope.nodes.tensor_files import read_tensor, tensor_file_bytes, tensor_file_type
 from tightrope.nodes.tensors import as_tensor
 from tightrope.schemas.device_tensor import DeviceTensor
-from tightrope.schemas.dtypes import DType
+from tightrope.schemas.dtypes import STRING, TensorDType
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.spec import FreeAxis
 from tightrope.schemas.types import UNKNOWN, TensorType, Type
@@ -21,7 +23,7 @@ class TensorInput(InputKind):
 
     shape: tuple[FreeAxis, ...] | None = None
     """The tensor's shape; null, -1 or "?" for an axis that varies."""
-    dtype: DType | None = None
+    dtype: TensorDType | None = None
 
     suffixes = (".npy", ".pb")
     wire_form = WireForm.TENSOR
@@ -44,7 +46,11 @@ class TensorInput(InputKind):
         return tensor_file_type(given) if isinstance(given, str | os.PathLike) else type_of(given)
 
     def cost(self, given: Any) -> int:
-        return self.peek(given).nbytes if isinstance(given, str | os.PathLike) else size_of(given)
+        if isinstance(given, str | os.PathLike):
+            return tensor_file_bytes(given)
+        if self.dtype == STRING and isinstance(given, np.ndarray):
+            return 2 * size_of(given) + TensorType(STRING, given.shape).nbytes  # Each element becomes an object.
+        return size_of(given)
 
     def run(self, given: Any) -> Array | DeviceTensor:
         tensor: Array | DeviceTensor

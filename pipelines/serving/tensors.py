@@ -17,7 +17,7 @@ import numpy as np
 from tightrope.json_text import json_pieces
 from tightrope.nodes.input_kind import InputKind, WireForm
 from tightrope.nodes.inputs.text import MOST_TEXT_BYTES
-from tightrope.schemas.dtypes import DTYPES
+from tightrope.schemas.dtypes import DTYPES, STRING
 from tightrope.schemas.types import ImageType, TensorType, Type
 from tightrope.schemas.units import format_size
 from tightrope.schemas.values import Array
@@ -43,7 +43,8 @@ def described(name: str, kind: Type) -> dict[str, Any]:
     if not isinstance(kind, TensorType):
         return {"name": name, "datatype": "BYTES", "shape": [1]}
     shape = [-1] if kind.shape is None else [-1 if size is None else size for size in kind.shape]
-    return {"name": name, "datatype": _DATATYPES.get(kind.dtype or "", "FP32"), "shape": shape}
+    datatype = "BYTES" if kind.dtype == STRING else _DATATYPES.get(kind.dtype or "", "FP32")
+    return {"name": name, "datatype": datatype, "shape": shape}
 
 
 def value_of(tensor: RequestInput, raw: memoryview | None, kind: InputKind, lease: Lease) -> bytes | str | Array:
@@ -54,6 +55,8 @@ def value_of(tensor: RequestInput, raw: memoryview | None, kind: InputKind, leas
     if (raw is None) == (tensor.data is None):
         raise Refusal(f"{where} needs its elements once: as `data`, or in binary")
     if isinstance(wire_type := kind.wire_type(), TensorType):
+        if wire_type.dtype == STRING:
+            return _strings(tensor, raw, where, lease)
         if tensor.datatype == "BYTES" or wire_type.dtype not in (None, _DTYPES[tensor.datatype].name):
             wanted = _DATATYPES.get(wire_type.dtype or "", "a tensor of numbers")
             raise Refusal(f"{where} must be {wanted}, not {tensor.datatype}")
@@ -114,6 +117,28 @@ def _numbers(tensor: RequestInput, dtype: np.dtype[Any], where: str) -> Array:
         raise Refusal(f"{where} holds a number that does not fit {tensor.datatype}") from None
 
 
+def _strings(tensor: RequestInput, raw: memoryview | None, where: str, lease: Lease) -> Array:
+    """A string tensor. The pipeline checks that its elements are text in UTF-8, and decodes those that are bytes."""
+    if tensor.datatype != "BYTES":
+        raise Refusal(f"{where} must be BYTES, not {tensor.datatype}")
+    if raw is None:
+        elements = _flat(tensor, where)
+        return _shaped(np.fromiter(elements, object, len(elements)), tensor.shape, where)
+    count = math.prod(tensor.shape)
+    misshapen = Refusal(f"{where} must be {count:,} BYTES elements: each is its length in 4 bytes, then its content")
+    if not 0 <= count * _LENGTH_BYTES <= len(raw):
+        raise misshapen
+    lease.add(TensorType(STRING, (count,)).nbytes)
+    strings, end = np.empty(count, object), 0
+    for index in range(count):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(raw[end:start], "little")
+        strings[index] = bytes(raw[start:end])
+    if end != len(raw):
+        raise misshapen
+    return _shaped(strings, tensor.shape, where)
+
+
 def _flat(tensor: RequestInput, where: str) -> Sequence[Any]:
     elements: Any = [tensor.data] if isinstance(tensor.data, str | int | float | dict) else tensor.data
     if len(elements) and isinstance(elements[0], list):
@@ -148,18 +173,35 @@ class Output:
     def _is_tensor(self) -> bool:
         return isinstance(self.value, np.ndarray) and self.value.dtype.name in _DATATYPES
 
+    @property
+    def _is_strings(self) -> bool:
+        if not (isinstance(self.value, np.ndarray) and self.value.dtype.hasobject):
+            return False
+        return all(isinstance(element, str) for element in self.value.flat)
+
     def header(self) -> dict[str, Any]:
+        if self._is_strings:
+            return described(self.name, TensorType(STRING, self.value.shape))
         return described(self.name, TensorType(self.value.dtype.name, self.value.shape) if self._is_tensor else Type())
 
     def raw(self, lease: Lease) -> list[memoryview]:
         if self._is_tensor:
             return [self._elements(lease).view(np.uint8).data]
+        if self._is_strings:
+            packed = bytearray()
+            for element in self.value.flat:
+                content = element.encode(errors="replace")
+                lease.add(2 * (_LENGTH_BYTES + len(content)))  # The buffer is copied as it grows.
+                packed += len(content).to_bytes(_LENGTH_BYTES, "little") + content
+            return [memoryview(packed)]
         text = lease.collect(json_pieces(self.value))
         return [memoryview(len(text).to_bytes(_LENGTH_BYTES, "little")), memoryview(text)]
 
     def json(self, lease: Lease) -> Iterator[str]:
         if self._is_tensor:
             return json_pieces(self._elements(lease))
+        if self._is_strings:
+            return json_pieces(self.value.reshape(-1))
         quoted = (piece.replace("\\", "\\\\").replace('"', '\\"') for piece in json_pieces(self.value))
         return chain(['["'], quoted, ['"]'])
 

@@ -71,8 +71,8 @@ def _npy(data: bytes, where: str) -> Array:
         shape, is_fortran, dtype = npy_header(file)
     except ValueError:
         raise Refusal(f"{where} must be a .npy file") from None
-    if dtype.kind not in "biuf" or min(shape, default=0) < 0:
-        raise Refusal(f"{where} must be an array of numbers, not {dtype.name} {list(shape)}")
+    if dtype.kind not in "biufSU" or min(shape, default=0) < 0:
+        raise Refusal(f"{where} must be an array of numbers or of str, not {dtype.name} {list(shape)}")
     array = array_of(memoryview(data)[file.tell() :], dtype, shape[::-1] if is_fortran else shape, where)
     return array.T if is_fortran else array
 

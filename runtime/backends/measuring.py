@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tightrope.runtime.system.memory import resident_bytes, status_bytes
+from tightrope.schemas.dtypes import STRING
 from tightrope.schemas.facts import ModelFacts, Probe, Segment
 from tightrope.schemas.types import TensorType, plain_shape
-from tightrope.schemas.values import Array
+from tightrope.schemas.values import Array, dtype_name, size_of
 
 
 class NoBudgetCaller:
@@ -33,6 +34,8 @@ def example_inputs(probes: Mapping[str, Probe]) -> dict[str, Array]:
 
     def example(probe: Probe) -> Array:
         shape = plain_shape(probe.type)
+        if probe.type.dtype == STRING:
+            return np.full(shape, "1", object)  # It also passes where text is cast to a number.
         dtype = np.dtype(probe.type.dtype)
         if probe.value is not None:
             return np.array(probe.value, dtype).reshape(shape)
@@ -66,13 +69,13 @@ class ProbeRun:
 
     @property
     def carry_bytes(self) -> int:
-        return sum(value.nbytes for value in self._values.values())
+        return sum(map(size_of, self._values.values()))
 
     def facts(self, segments: Iterable[Segment], notes: Iterable[str], **rest: Any) -> ModelFacts:
         return ModelFacts(
             tuple(segments),
             probe_bytes=self.probe_bytes,
-            outputs={name: TensorType(value.dtype.name, value.shape) for name, value in self._values.items()},
+            outputs={name: TensorType(dtype_name(value), value.shape) for name, value in self._values.items()},
             seconds=self.seconds,
             notes=tuple(dict.fromkeys(filter(None, (*notes, *self.failure)))),
             **rest,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tightrope.schemas.dtypes import DTYPES
+from tightrope.schemas.dtypes import DTYPES, STRING
 from tightrope.schemas.errors import InputError, did_you_mean
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import ModelSpec, sizes_of
@@ -76,10 +76,11 @@ def ports_of(spec: ModelSpec, signature: Signature) -> dict[str, Port]:
     if len(signature.entries) > 1 and not spec.entry:
         raise ValueError(f"its file packs several models; set `entry` to one of {', '.join(signature.entries)}")
     for name, declared in (*signature.inputs.items(), *signature.outputs.items()):
-        if declared.dtype not in (None, *DTYPES):
+        if declared.dtype not in (None, STRING, *DTYPES):
             side = "input" if name in signature.inputs else "output"
             raise ValueError(
-                f"its {side} {name!r} is of type {declared.dtype}; export it with only tensors of {', '.join(DTYPES)}"
+                f"its {side} {name!r} is of type {declared.dtype}; "
+                f"export it with only tensors of {', '.join(DTYPES)} or {STRING}"
             )
     for name in spec.shapes.keys() - signature.inputs.keys():
         raise ValueError(f"`shapes` names {name!r}, which is not an input{did_you_mean(name, signature.inputs)}")

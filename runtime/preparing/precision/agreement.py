@@ -51,6 +51,8 @@ class _Sums:
     def add(self, original: Array, other: Array) -> None:
         if other.shape != original.shape:
             other = np.zeros_like(original)
+        if original.dtype.hasobject:  # Strings either match or do not.
+            original, other = np.ones(original.shape), np.asarray(original == other, np.float64)
         is_number = np.isfinite(original)  # Masks hold infinities.
         original, other = original[is_number].astype(np.float64), other[is_number].astype(np.float64)
         self.count += original.size

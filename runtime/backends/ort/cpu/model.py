@@ -18,7 +18,7 @@ from tightrope.runtime.backends.ort.engine import cpu_session, run_options, sess
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.errors import EngineError
-from tightrope.schemas.values import Array
+from tightrope.schemas.values import Array, size_of
 
 # Keeps the mappings still while we look for ours.
 _ONE_AT_A_TIME = threading.RLock()
@@ -91,8 +91,11 @@ class CpuModel(Model):
                 raise_if_full(error)
                 raise EngineError(f"onnxruntime failed: {error}") from None
             try:
-                if not all(isinstance(each, np.ndarray) and each.dtype != object for each in outputs):
-                    raise EngineError("it gave an output that is not a tensor of numbers")
+                if not all(isinstance(each, np.ndarray) for each in outputs):
+                    raise EngineError("it gave an output that is not a tensor")
+                if any(output.dtype.hasobject for output in outputs):  # Strings are objects, which no page can hold.
+                    caller.allow(sum(map(size_of, outputs)))
+                    return [output.copy() for output in outputs]
                 return caller.copy_out(outputs)
             finally:
                 del outputs  # They pin the arena, and a traceback would keep them.

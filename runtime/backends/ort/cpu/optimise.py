@@ -50,7 +50,8 @@ def _reopens(model: CpuModel, feed: Sequence[Array] | None, expected: list[Array
             if feed is None or expected is None:
                 return True
             pairs = zip(model.run(feed, NoBudgetCaller()), expected, strict=True)
-            return not steady or all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
+            numbers = ((a, b) for a, b in pairs if not b.dtype.hasobject)
+            return not steady or all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in numbers)
     except (EngineError, ValueError):
         return False
 

@@ -54,6 +54,10 @@ def agree(outputs: Sequence[Array], expected: Sequence[Array], blocked: Sequence
     A blocked tensor holds the same values in other places, so it is compared sorted.
     """
     for index, (got, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        if wanted.dtype.hasobject:
+            if not np.array_equal(got, wanted):
+                return False
+            continue
         if index in blocked:
             got, wanted = np.sort(got, axis=None), np.sort(wanted, axis=None)
         slack = _ROUNDING * float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
