@@ -1,4 +1,4 @@
-"""ONNX models from `hf://` references and from folders of safetensors. For the prepare child only."""
+"""ONNX models from `hf://` references and from folders of safetensors. Only child processes import this."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _SAFETENSORS = "model.safetensors"
 
 @dataclass(frozen=True, slots=True)
 class HubModel:
-    """`path` is a real file, never a link, and lies in `weights_folder`. `commit` is empty for a local folder."""
+    """A model that has been fetched or built.
+
+    `path` is a real file, never a link, and lies in `weights_folder`. `commit` is empty for a local folder.
+    """
 
     path: Path
     weights_folder: Path
@@ -34,7 +37,7 @@ class HubModel:
 
 
 def fetch_file(reference: str) -> Path:
-    """The file that `hf://name[@revision]/file` names, in the hub's cache."""
+    """Download the file that `hf://name[@revision]/file` names, and give its place in the hub's cache."""
     with _naming(reference):
         repository, file = open_reference(reference)
         if not file:
@@ -43,18 +46,18 @@ def fetch_file(reference: str) -> Path:
 
 
 def fetch_model(reference: str, folder: Path) -> HubModel:
-    """The repository's own ONNX, or else one built from its safetensors. What is written goes into `folder`."""
+    """Give the repository's own ONNX, or else build it from its safetensors. New files go into `folder`."""
     with _naming(reference):
         repository, file = open_reference(reference)
-        if file and not file.endswith((".onnx", ".safetensors")):
-            raise PipelineError("the file must end in .onnx or .safetensors; or name only the repository")
-        file = file or next((each for each in _ONNX_FILES if repository.find(each)), _SAFETENSORS)
+        if file and not file.endswith((".onnx", ".ort", ".safetensors")):
+            raise PipelineError("the file must end in .onnx or .safetensors (or .ort); or name only the repository")
+        file = file or next((usual for usual in _ONNX_FILES if repository.find(usual)), _SAFETENSORS)
         subfolder = posixpath.dirname(file)
         config_path = repository.find(posixpath.join(subfolder, "config.json"))
         if config_path is None and subfolder:
             config_path = repository.find("config.json")
         config = read_json(config_path) if config_path else {}
-        if file.endswith(".onnx"):
+        if file.endswith((".onnx", ".ort")):
             path = _gather_onnx(repository, file, folder)
         elif config_path:
             with _advising_export(repository.name, _other_onnx(repository)):
@@ -102,11 +105,13 @@ def _build(
 
 
 def _other_onnx(repository: Repository) -> str:
+    """Give the end of a message that suggests one of the repository's ONNX files, if it has any."""
     example = min((file for file in repository.listing or () if file.endswith(".onnx")), default=None)
     return f"; name one of its ONNX files, such as hf://{repository.name}/{example}" if example else ""
 
 
 def _gather_onnx(repository: Repository, file: str, folder: Path) -> Path:
+    """Download an ONNX file. If it has weight files, copy it and them into `folder`."""
     path = repository.get(file).resolve()
     weight_files = Skeleton(ModelFile(file, path, folder)).weight_files()
     if not weight_files:
@@ -120,6 +125,7 @@ def _gather_onnx(repository: Repository, file: str, folder: Path) -> Path:
 
 
 def _beside(file: str, name: str) -> str:
+    """Give the path in the repository of the file that `file` calls `name`."""
     if Path(name).anchor or ".." in Path(name).parts:
         raise PipelineError(f"{file} keeps weights in {name!r}, which is outside its folder")
     return posixpath.normpath(posixpath.join(posixpath.dirname(file), name))

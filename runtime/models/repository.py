@@ -17,7 +17,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def open_reference(reference: str) -> tuple[Repository, str]:
-    """The repository that `reference` names, and the file in it, if any."""
+    """Give the repository that `reference` names, and the file in it, which is empty if it names none."""
     match = _REFERENCE.fullmatch(reference)
     if match is None:
         raise PipelineError("a hub reference is written hf://owner/repository[@revision][/file]")
@@ -30,7 +30,7 @@ def open_reference(reference: str) -> tuple[Repository, str]:
 
 
 class Repository:
-    """`revision` becomes a commit with the first file, so that all files come from the same one."""
+    """A repository on the hub. Its first file fixes `revision` as a commit, so all come from the same one."""
 
     def __init__(self, name: str, revision: str) -> None:
         from huggingface_hub import constants, errors, get_session, hf_raise_for_status
@@ -46,7 +46,7 @@ class Repository:
         try:
             response = get_session().get(url, headers=build_hf_headers(), timeout=_LISTING_TIMEOUT_S)
             hf_raise_for_status(response)
-            self.listing = frozenset(each["rfilename"] for each in response.json()["siblings"]) or None
+            self.listing = frozenset(sibling["rfilename"] for sibling in response.json()["siblings"]) or None
         except (errors.HfHubHTTPError, ValueError, KeyError, TypeError):
             pass  # Some mirrors serve files but no listings, and a download tells what else is wrong.
         except errors.OfflineModeIsEnabled:
@@ -55,7 +55,7 @@ class Repository:
             self._unreachable = f"the hub cannot be reached ({error})"
 
     def find(self, file: str) -> Path | None:
-        """The file's place in the hub's cache, downloading it if need be; None if it is not to be had."""
+        """Give a file's place in the hub's cache, downloading it if need be, or give None if it is not to be had."""
         from huggingface_hub import errors, hf_hub_download
 
         if self.listing is not None and file not in self.listing:
@@ -78,11 +78,13 @@ class Repository:
         return path
 
     def get(self, file: str) -> Path:
+        """Give what `find` gives, or raise the error for a missing file."""
         if path := self.find(file):
             return path
         raise self.missing(file, did_you_mean(file, self.listing or ()))
 
     def missing(self, what: str, advice: str = "") -> PipelineError:
+        """Make the error for something that was not found, with the likeliest cause."""
         if self._unreachable:
             return PipelineError(f"{self._unreachable}, and the hub's cache has no {what}; run once while online")
         if self._refusal:

@@ -23,6 +23,7 @@ _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 def read_json(path: Path) -> Config:
+    """Read a file that must hold one JSON object."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
@@ -33,7 +34,7 @@ def read_json(path: Path) -> Config:
 
 
 @dataclass(frozen=True, slots=True)
-class _Stored:
+class _StoredTensor:
     path: Path
     offset: int
     size_bytes: int
@@ -42,7 +43,7 @@ class _Stored:
 
 
 class Checkpoint:
-    """The tensors in some safetensors files. They are read and not mapped, since mapped pages stay resident."""
+    """A checkpoint reads tensors from safetensors files. It does not map them, since mapped pages stay resident."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._tensors = {name: stored for path in files for name, stored in _read_header(path).items()}
@@ -51,7 +52,7 @@ class Checkpoint:
         return name in self._tensors
 
     def read(self, name: str) -> Floats:
-        """A new float32 array, which the caller may change."""
+        """Give a tensor as a new float32 array, which the caller may change."""
         if name not in self._tensors:
             raise PipelineError(f"the weights have no tensor {name!r}, which the model in config.json needs")
         stored = self._tensors[name]
@@ -66,7 +67,7 @@ class Checkpoint:
         return values.astype(np.float32, copy=False)
 
 
-def _read_header(path: Path) -> dict[str, _Stored]:
+def _read_header(path: Path) -> dict[str, _StoredTensor]:
     try:
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
@@ -80,7 +81,7 @@ def _read_header(path: Path) -> dict[str, _Stored]:
             start, end = (8 + header_bytes + offset for offset in entry["data_offsets"])
             if end > file_bytes:
                 raise ValueError(f"it is cut short: {name!r} ends at byte {end} of {file_bytes}")
-            tensors[name] = _Stored(path, start, end - start, entry["dtype"], tuple(entry["shape"]))
+            tensors[name] = _StoredTensor(path, start, end - start, entry["dtype"], tuple(entry["shape"]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise PipelineError(f"cannot read {path} as safetensors: {error}") from error
     return tensors

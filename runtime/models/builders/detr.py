@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from tightrope.runtime.models.builders import resnet
 from tightrope.runtime.models.builders.checkpoint import Config
-from tightrope.runtime.models.builders.graph import Graph
+from tightrope.runtime.models.builders.graph import GraphBuilder
 from tightrope.runtime.models.builders.layers import Attention, layer_norm, linear
 from tightrope.runtime.models.builders.settings import Unsupported, require
 
@@ -17,7 +17,8 @@ _EPSILON = 1e-5
 _TEMPERATURE = 10_000
 
 
-def build(graph: Graph, config: Config) -> None:
+def build(graph: GraphBuilder, config: Config) -> None:
+    """Add the whole detector: backbone, encoder, decoder, and the heads for classes and boxes."""
     require(config, activation_function="relu", position_embedding_type="sine", dilation=False)
     width, queries = config["d_model"], config["num_queries"]
     projection = graph.stored("model.input_projection.weight"), graph.stored("model.input_projection.bias")
@@ -52,7 +53,7 @@ def build(graph: Graph, config: Config) -> None:
     graph.output("pred_boxes", ["batch", queries, 4])
 
 
-def _backbone(graph: Graph, config: Config) -> str:
+def _backbone(graph: GraphBuilder, config: Config) -> str:
     pixels, prefix = graph.pixels(config.get("num_channels", 3)), "model.backbone.conv_encoder.model."
     nested = config.get("backbone_config") or {}
     if nested.get("model_type") == "resnet":
@@ -64,8 +65,8 @@ def _backbone(graph: Graph, config: Config) -> str:
     return resnet.timm_trunk(graph, pixels, prefix, name)
 
 
-def _sine_positions(graph: Graph, features: str, width: int) -> str:
-    """[1, cells, width]: the first half of the channels encodes the row, the second the column."""
+def _sine_positions(graph: GraphBuilder, features: str, width: int) -> str:
+    """Add each cell's position, as [1, cells, width]. Half the channels encode its row, and half its column."""
     half = width // 2
     channel = np.arange(half)
     frequencies = graph.constant(2 * math.pi / _TEMPERATURE ** (channel // 2 * 2 / half), np.float32)
@@ -84,11 +85,12 @@ def _sine_positions(graph: Graph, features: str, width: int) -> str:
     return graph.reshape(graph.node("Add", rows, columns), 1, -1, width)
 
 
-def _attend(graph: Graph, x: str, name: str, inputs: tuple[str, str, str], width: int, heads: int) -> str:
+def _attend(graph: GraphBuilder, x: str, name: str, inputs: tuple[str, str, str], width: int, heads: int) -> str:
+    """Add attention over (queries, keys, values), with its residual connection from `x` and its normalisation."""
     layer = Attention(f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj", f"{name}.out_proj", width, heads)
     return layer_norm(graph, graph.node("Add", layer.apply(graph, *inputs), x), f"{name}_layer_norm", _EPSILON)
 
 
-def _feed_forward(graph: Graph, x: str, name: str) -> str:
+def _feed_forward(graph: GraphBuilder, x: str, name: str) -> str:
     y = linear(graph, graph.node("Relu", linear(graph, x, f"{name}.fc1")), f"{name}.fc2")
     return layer_norm(graph, graph.node("Add", y, x), f"{name}.final_layer_norm", _EPSILON)

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tightrope.runtime.models.builders.checkpoint import Config, Floats
-from tightrope.runtime.models.builders.graph import Graph
+from tightrope.runtime.models.builders.graph import GraphBuilder
 from tightrope.runtime.models.builders.layers import layer_norm, linear
 from tightrope.runtime.models.builders.settings import require
 from tightrope.runtime.models.builders.vit import attention, embed
@@ -16,7 +16,8 @@ _SIDE = 224  # What the published preprocessing crops to, though the positions a
 _CUBIC = -0.75  # PyTorch's coefficient.
 
 
-def build(graph: Graph, config: Config) -> None:
+def build(graph: GraphBuilder, config: Config) -> None:
+    """Add the whole encoder, for images of the size that the published preprocessing gives."""
     require(config, hidden_act="gelu", use_swiglu_ffn=False)
     read, epsilon = graph.checkpoint.read, config.get("layer_norm_eps", 1e-6)
     patches = _SIDE // config["patch_size"]
@@ -42,12 +43,16 @@ def _resample(positions: Floats, side: int) -> Floats:
 
 
 def _bicubic_matrix(old: int, new: int) -> Floats:
-    """How much each old sample gives to each new one: centres aligned, edges repeated, no antialiasing."""
+    """Give the share of each old sample in each new one. Centres are aligned, and edges are repeated."""
     matrix = np.zeros((new, old), np.float32)
     for row in range(new):
         centre = (row + 0.5) * old / new - 0.5
         for tap in range(math.floor(centre) - 1, math.floor(centre) + 3):
-            gap = abs(centre - tap)
-            share = ((_CUBIC + 2) * gap - _CUBIC - 3) * gap**2 + 1 if gap <= 1 else _CUBIC * (gap - 1) * (gap - 2) ** 2
-            matrix[row, min(max(tap, 0), old - 1)] += share
+            matrix[row, min(max(tap, 0), old - 1)] += _cubic_weight(abs(centre - tap))
     return matrix
+
+
+def _cubic_weight(distance: float) -> float:
+    if distance <= 1:
+        return ((_CUBIC + 2) * distance - _CUBIC - 3) * distance**2 + 1
+    return _CUBIC * (distance - 1) * (distance - 2) ** 2

@@ -9,11 +9,11 @@ from onnx.shape_inference import InferenceError
 
 from tightrope.runtime.models.builders import detr, dinov2, resnet, vit
 from tightrope.runtime.models.builders.checkpoint import Checkpoint, Config
-from tightrope.runtime.models.builders.graph import WEIGHTS_FILE, Graph
+from tightrope.runtime.models.builders.graph import WEIGHTS_FILE, GraphBuilder
 from tightrope.runtime.models.builders.settings import Unsupported
 from tightrope.schemas.errors import PipelineError
 
-Builder = Callable[[Graph, Config], None]
+Builder = Callable[[GraphBuilder, Config], None]
 
 _BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(resnet.TIMM_LAYOUTS, resnet.build_timm),
@@ -25,6 +25,7 @@ _BUILDERS: dict[str, Builder] = {
 
 
 def choose_builder(config: Config) -> Builder:
+    """Give the builder for the architecture that config.json names, or raise Unsupported."""
     # timm writes the first key, and transformers the second.
     named = config.get("architecture") or config.get("architectures") or config.get("model_type")
     name = str(named[0] if isinstance(named, list) else named)
@@ -36,7 +37,7 @@ def choose_builder(config: Config) -> Builder:
 def write_onnx(builder: Builder, config: Config, checkpoint: Checkpoint, folder: Path) -> Path:
     """Write the model and its weights into `folder`, and return the model's path."""
     with (folder / WEIGHTS_FILE).open("wb") as weights_file:
-        graph = Graph(checkpoint, weights_file)
+        graph = GraphBuilder(checkpoint, weights_file)
         try:
             builder(graph, config)
             model = graph.to_model()

@@ -22,8 +22,8 @@ _ROWS_AT_ONCE = 64
 Shape = Sequence[int | str]
 
 
-class Graph:
-    """Each method that adds a tensor returns its name. Nodes keep the order in which they were added."""
+class GraphBuilder:
+    """A graph builder adds nodes in order. Each method that adds a tensor gives that tensor's name."""
 
     def __init__(self, checkpoint: Checkpoint, weights_file: BinaryIO) -> None:
         self.checkpoint = checkpoint
@@ -31,6 +31,7 @@ class Graph:
         self._proto = onnx.GraphProto(name="model")
 
     def pixels(self, channels: int, height: int | str = "height", width: int | str = "width") -> str:
+        """Add the model's one input, a batch of images. A side that is given as a name is free."""
         shape: Shape = ["batch", channels, height, width]
         self._proto.input.append(helper.make_tensor_value_info("pixel_values", TensorProto.FLOAT, shape))
         return "pixel_values"
@@ -42,32 +43,36 @@ class Graph:
         return name
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node with one output."""
         name = f"{op}_{len(self._proto.node)}"
         self._proto.node.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
     def constant(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> str:
-        """A few numbers kept in the graph itself, where shape inference can read them."""
+        """Add a few numbers to the graph itself, where shape inference can read them."""
         name = f"constant_{len(self._proto.initializer)}"
         self._proto.initializer.append(numpy_helper.from_array(np.asarray(values, dtype), name))
         return name
 
     def weight(self, name: str, values: Floats) -> str:
+        """Add a float32 weight, writing its values to the weights file."""
         tensor = self._proto.initializer.add(name=name, dims=values.shape, data_type=TensorProto.FLOAT)
         # In slices, so that a transposed view is never copied whole.
         slices = (values[start : start + _ROWS_AT_ONCE] for start in range(0, len(values), _ROWS_AT_ONCE))
-        append_weight(tensor, self._weights_file, WEIGHTS_FILE, (np.ascontiguousarray(s, "<f4").data for s in slices))
+        chunks = (np.ascontiguousarray(rows, "<f4").data for rows in slices)
+        append_weight(tensor, self._weights_file, WEIGHTS_FILE, chunks)
         return name
 
     def stored(self, name: str) -> str:
-        """The checkpoint's tensor, as it is."""
+        """Add one of the checkpoint's tensors as a weight, unchanged."""
         return self.weight(name, self.checkpoint.read(name))
 
     def reshape(self, x: str, *shape: int) -> str:
-        """0 keeps an axis as it is, and -1 takes what is left."""
+        """Add a Reshape. In `shape`, 0 keeps an axis as it is, and -1 takes what is left."""
         return self.node("Reshape", x, self.constant(shape))
 
     def to_model(self) -> onnx.ModelProto:
+        """Give the finished model. Shape inference raises an error if the weights do not fit together."""
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(self._proto, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="tightrope")
         return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)

@@ -11,7 +11,7 @@ _MAX_CLASSES = 1_000_000
 
 
 def read_labels(config: Config) -> tuple[str, ...]:
-    """Names by class index, or none. A class that has no name is called by its index."""
+    """Give the names by class index, or () if there are none. A class that has no name is called by its index."""
     timm = config.get("pretrained_cfg") or {}
     names = config.get("label_names") or timm.get("label_names") or config.get("id2label")
     if not names:

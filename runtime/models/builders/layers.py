@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tightrope.runtime.models.builders.checkpoint import Floats
-from tightrope.runtime.models.builders.graph import Graph
+from tightrope.runtime.models.builders.graph import GraphBuilder
 
 _BATCH_NORM_EPSILON = 1e-5
 
 
-def conv_norm(graph: Graph, x: str, conv: str, norm: str, stride: int = 1) -> str:
-    """A convolution with the batch normalisation after it folded in."""
+def conv_norm(graph: GraphBuilder, x: str, conv: str, norm: str, stride: int = 1) -> str:
+    """Add a convolution, with the batch normalisation after it folded in."""
     read = graph.checkpoint.read
     gain = read(f"{norm}.weight") / np.sqrt(read(f"{norm}.running_var") + np.float32(_BATCH_NORM_EPSILON))
     kernel = read(f"{conv}.weight")
@@ -30,14 +30,16 @@ def conv_norm(graph: Graph, x: str, conv: str, norm: str, stride: int = 1) -> st
     )
 
 
-def linear(graph: Graph, x: str, name: str, gain: Floats | float = 1.0) -> str:
-    """A linear layer, with `gain` on its outputs folded in."""
+def linear(graph: GraphBuilder, x: str, name: str, gain: Floats | float = 1.0) -> str:
+    """Add a linear layer from the checkpoint, with `gain` on its outputs folded in."""
     bias = graph.checkpoint.read(f"{name}.bias") if f"{name}.bias" in graph.checkpoint else None
     return affine(graph, x, name, graph.checkpoint.read(f"{name}.weight"), bias, gain)
 
 
-def affine(graph: Graph, x: str, name: str, matrix: Floats, bias: Floats | None, gain: Floats | float = 1.0) -> str:
-    """`matrix` has a row for each output, as in PyTorch, and is scaled in place."""
+def affine(
+    graph: GraphBuilder, x: str, name: str, matrix: Floats, bias: Floats | None, gain: Floats | float = 1.0
+) -> str:
+    """Add a product and its bias. `matrix` has a row for each output, and is scaled in place."""
     # Written transposed: quantisers take a MatMul only if its second input is itself a weight.
     columns = matrix.T
     columns *= gain
@@ -45,19 +47,20 @@ def affine(graph: Graph, x: str, name: str, matrix: Floats, bias: Floats | None,
     return x if bias is None else graph.node("Add", x, graph.weight(f"{name}.bias", bias * gain))
 
 
-def classify(graph: Graph, x: str, name: str) -> None:
+def classify(graph: GraphBuilder, x: str, name: str) -> None:
+    """Add the last linear layer, and make it the model's output `logits`."""
     linear(graph, x, name)
     graph.output("logits", ["batch", len(graph.checkpoint.read(f"{name}.bias"))])
 
 
-def layer_norm(graph: Graph, x: str, name: str, epsilon: float) -> str:
+def layer_norm(graph: GraphBuilder, x: str, name: str, epsilon: float) -> str:
     gain, bias = graph.stored(f"{name}.weight"), graph.stored(f"{name}.bias")
     return graph.node("LayerNormalization", x, gain, bias, axis=-1, epsilon=float(epsilon))
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """Multi-head attention: the prefixes of its four linear layers, and its size."""
+    """One multi-head attention layer is described by the prefixes of its four linear layers, and its size."""
 
     query: str
     key: str
@@ -66,7 +69,8 @@ class Attention:
     width: int
     heads: int
 
-    def apply(self, graph: Graph, queries: str, keys: str, values: str, gain: Floats | float = 1.0) -> str:
+    def apply(self, graph: GraphBuilder, queries: str, keys: str, values: str, gain: Floats | float = 1.0) -> str:
+        """Add the layer to the graph, with `gain` on its outputs folded in."""
         read, head_width = graph.checkpoint.read, self.width // self.heads
 
         def by_head(x: str, order: list[int]) -> str:

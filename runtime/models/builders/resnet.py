@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tightrope.runtime.models.builders.checkpoint import Config
-from tightrope.runtime.models.builders.graph import Graph
+from tightrope.runtime.models.builders.graph import GraphBuilder
 from tightrope.runtime.models.builders.layers import classify, conv_norm
 from tightrope.runtime.models.builders.settings import require
 
@@ -21,18 +21,21 @@ TIMM_LAYOUTS = {
 _ConvNorm = tuple[str, str]
 
 
-def build_timm(graph: Graph, config: Config) -> None:
+def build_timm(graph: GraphBuilder, config: Config) -> None:
+    """Add a whole classifier from a timm checkpoint."""
     require(config, global_pool="avg", model_args={})
     channels = graph.checkpoint.read("conv1.weight").shape[1]
     _head(graph, timm_trunk(graph, graph.pixels(channels), "", config["architecture"]), "fc")
 
 
-def build_transformers(graph: Graph, config: Config) -> None:
+def build_transformers(graph: GraphBuilder, config: Config) -> None:
+    """Add a whole classifier from a transformers checkpoint."""
     pixels = graph.pixels(config.get("num_channels", 3))
     _head(graph, transformers_trunk(graph, pixels, "resnet.", config), "classifier.1")
 
 
-def timm_trunk(graph: Graph, x: str, prefix: str, architecture: str) -> str:
+def timm_trunk(graph: GraphBuilder, x: str, prefix: str, architecture: str) -> str:
+    """Add everything up to the last feature map, from weights with the names that timm gives them."""
     convs, depths = TIMM_LAYOUTS[architecture]
     x = _stem(graph, x, (f"{prefix}conv1", f"{prefix}bn1"))
     for stage, depth in enumerate(depths):
@@ -43,7 +46,8 @@ def timm_trunk(graph: Graph, x: str, prefix: str, architecture: str) -> str:
     return x
 
 
-def transformers_trunk(graph: Graph, x: str, prefix: str, config: Config) -> str:
+def transformers_trunk(graph: GraphBuilder, x: str, prefix: str, config: Config) -> str:
+    """Add everything up to the last feature map, from weights with the names that transformers gives them."""
     require(config, hidden_act="relu", downsample_in_first_stage=False, downsample_in_bottleneck=False)
 
     def layer(name: str) -> _ConvNorm:
@@ -59,12 +63,13 @@ def transformers_trunk(graph: Graph, x: str, prefix: str, config: Config) -> str
     return x
 
 
-def _stem(graph: Graph, x: str, layer: _ConvNorm) -> str:
+def _stem(graph: GraphBuilder, x: str, layer: _ConvNorm) -> str:
     x = graph.node("Relu", conv_norm(graph, x, *layer, stride=2))
     return graph.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
 
 
-def _block(graph: Graph, x: str, path: Sequence[_ConvNorm], shortcut: _ConvNorm, halve: bool) -> str:
+def _block(graph: GraphBuilder, x: str, path: Sequence[_ConvNorm], shortcut: _ConvNorm, halve: bool) -> str:
+    """Add a residual block. `halve` halves its feature map's height and width."""
     stride = 2 if halve else 1
     *first, strided, last = path
     y = x
@@ -76,5 +81,5 @@ def _block(graph: Graph, x: str, path: Sequence[_ConvNorm], shortcut: _ConvNorm,
     return graph.node("Relu", graph.node("Add", conv_norm(graph, y, *last), x))
 
 
-def _head(graph: Graph, x: str, name: str) -> None:
+def _head(graph: GraphBuilder, x: str, name: str) -> None:
     classify(graph, graph.node("Flatten", graph.node("GlobalAveragePool", x)), name)

@@ -6,11 +6,11 @@ from tightrope.runtime.models.builders.checkpoint import Config
 
 
 class Unsupported(Exception):
-    """Names what config.json asks for that no builder makes."""
+    """config.json asks for something that no builder makes. The text names it."""
 
 
 def require(config: Config, **implemented: object) -> None:
-    """Each setting must have the value given here, which is also its default."""
+    """Raise Unsupported unless each setting in config.json is absent or has the value given here."""
     for key, value in implemented.items():
         if config.get(key) not in (None, value):
             raise Unsupported(f"{key} = {config[key]!r}")

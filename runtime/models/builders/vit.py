@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from tightrope.runtime.models.builders.checkpoint import Config, Floats
-from tightrope.runtime.models.builders.graph import Graph
+from tightrope.runtime.models.builders.graph import GraphBuilder
 from tightrope.runtime.models.builders.layers import Attention, affine, classify, layer_norm, linear
 from tightrope.runtime.models.builders.settings import require
 
 
-def build(graph: Graph, config: Config) -> None:
+def build(graph: GraphBuilder, config: Config) -> None:
+    """Add the whole classifier, for images of the size that config.json states."""
     require(config, hidden_act="gelu")
     epsilon, depth = config.get("layer_norm_eps", 1e-12), config["num_hidden_layers"]
     size = config["image_size"]
@@ -19,15 +20,16 @@ def build(graph: Graph, config: Config) -> None:
         queries = normed = layer_norm(graph, x, f"{name}.layernorm_before", epsilon)
         if index == depth - 1:
             # The classifier reads only the class token, so the others serve here only as keys and values.
-            x, queries = (graph.node("Gather", tokens, graph.constant([0]), axis=1) for tokens in (x, normed))
+            x = graph.node("Gather", x, graph.constant([0]), axis=1)
+            queries = graph.node("Gather", normed, graph.constant([0]), axis=1)
         x = graph.node("Add", x, attention(name, config).apply(graph, queries, normed, normed))
         y = linear(graph, layer_norm(graph, x, f"{name}.layernorm_after", epsilon), f"{name}.intermediate.dense")
         x = graph.node("Add", x, linear(graph, graph.node("Gelu", y), f"{name}.output.dense"))
     classify(graph, graph.node("Flatten", layer_norm(graph, x, "vit.layernorm", epsilon)), "classifier")
 
 
-def embed(graph: Graph, name: str, positions: Floats, height: int, width: int) -> str:
-    """From the model's input to the class token and one token for each patch."""
+def embed(graph: GraphBuilder, name: str, positions: Floats, height: int, width: int) -> str:
+    """Add the model's input, and the layers that turn it into the class token and one token for each patch."""
     read, projection = graph.checkpoint.read, f"{name}.patch_embeddings.projection"
     kernel = read(f"{projection}.weight")
     features, channels, patch_height, patch_width = kernel.shape
@@ -48,6 +50,7 @@ def embed(graph: Graph, name: str, positions: Floats, height: int, width: int) -
 
 
 def attention(layer: str, config: Config) -> Attention:
+    """Describe the attention of the encoder layer whose prefix is `layer`."""
     query, key, value = (f"{layer}.attention.attention.{part}" for part in ("query", "key", "value"))
     output = f"{layer}.attention.output.dense"
     return Attention(query, key, value, output, config["hidden_size"], config["num_attention_heads"])

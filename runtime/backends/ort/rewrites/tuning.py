@@ -16,6 +16,7 @@ from tightrope.runtime.onnx.pieces import Piece
 from tightrope.schemas.facts import Settings
 from tightrope.schemas.values import Array
 
+EDITS = {"segment_boundaries", "products"}  # Those that are tried. benchmarks/rewrites.py measures each alone.
 _ROUNDING = 1e-4  # Of the largest value.
 
 
@@ -35,7 +36,11 @@ def tuning_for(
     if settings.optimize != "all" or feed is None or piece.is_random:
         return Tuning(tuple(blocked))
     has_maps = blocked or any(node.op_type == "Conv" for node in piece.model.graph.node)
-    return Tuning(tuple(blocked), tuple(inner) if has_maps else (), wide_inputs(piece.model))
+    return Tuning(
+        tuple(blocked),
+        tuple(inner) if has_maps and "segment_boundaries" in EDITS else (),
+        wide_inputs(piece.model) if "products" in EDITS else (),
+    )
 
 
 def edit(folder: Path, tuning: Tuning) -> tuple[int, ...] | None:
