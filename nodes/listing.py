@@ -1,7 +1,7 @@
 """Finding input files in folders, and reading a text file as an input."""
 
 # Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
-# ruff: noqa: PTH110, PTH112, PTH113, PTH116, PTH118, PTH208
+# ruff: noqa: PTH110, PTH112, PTH113, PTH116, PTH118
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from tightrope.nodes.sorted_names import sorted_names
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
 
@@ -37,7 +39,7 @@ def files_in(folder: str, wanted: Callable[[str], bool], avoided: Path | None) -
                 status = os.stat(path)
                 if (status.st_dev, status.st_ino) not in seen:
                     seen.add((status.st_dev, status.st_ino))
-                    pending.append(_children(path, sorted(os.listdir(path))))
+                    pending.append(_children(path, sorted_names(path)))
             except OSError as error:
                 yield Entry(path, f"cannot read the folder {path}: {error.strerror}")
         elif wanted(path) and (os.path.isfile(path) or not os.path.exists(path)):  # A broken link fails; a pipe hangs.

@@ -1,78 +1,86 @@
-"""Feeding items to a pipeline, and pairing each with what became of it."""
+"""Running items through a pipeline, and giving the outcome of each."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
-from tightrope.batch.sources import Item, Label
-from tightrope.schemas.errors import TightropeError
+from tightrope.batch.items import Item, ItemId, Label, Outcome, Result
+from tightrope.json_text import require_json
+from tightrope.schemas.errors import InputError, TightropeError
 
 if TYPE_CHECKING:
-    from tightrope import Pipeline
     from tightrope.batch.sinks.results_file import ResultsFile
+    from tightrope.pipeline import Pipeline
     from tightrope.submitting import Submitter
-
-Result = Mapping[str, Any] | TightropeError
-
-
-class Earlier(NamedTuple):
-    """In place of a result that a resumed file already holds."""
-
-    failed: bool
-
-
-class Outcome(NamedTuple):
-    label: Label
-    result: Result | Earlier
-
-
-class Writer(Protocol):
-    def write(self, label: Label, result: Result) -> None: ...
 
 
 def outcomes(
-    pipeline: Pipeline, inputs: Iterable[Item], results: ResultsFile | None, *, is_single: bool = False
+    pipeline: Pipeline, source: Iterable[Item], results: ResultsFile | None, *, is_single: bool = False
 ) -> Generator[Outcome, None, None]:
-    """One for each item, in order. `is_single` says that there is exactly one."""
-    items = iter(inputs)
+    """Give an outcome for each item, in order. `is_single` says that there is exactly one.
+
+    An item whose line is in `results` already gives `AlreadyWritten`.
+    """
+    items = iter(source)
     if pipeline.stateful:
         # Items that are already written run again, since the later ones depend on the state that they leave.
-        for label, result in _mapped(pipeline, items, is_single) if is_single else _with_state(pipeline, items):
-            yield Outcome(label, (results and results.earlier(label)) or result)
+        finished = _run(pipeline, items, is_single) if is_single else _run_in_streams(pipeline, items)
+        for outcome in finished:
+            written = results.find(outcome.id, outcome.label) if results else None
+            yield outcome._replace(result=written) if written else outcome
+            del outcome  # Not held while the next one is made.
     else:
         for item in items:
-            if not (results and (earlier := results.earlier(item.label))):
-                items = chain([item], items)
+            written = results.find(item.id, item.label) if results else None
+            if not written:
+                items = chain(_once(item), items)
                 del item  # It may be a whole video frame.
-                yield from _mapped(pipeline, items, is_single)
+                yield from _run(pipeline, items, is_single)
                 break
-            yield Outcome(item.label, earlier)
+            yield Outcome(item.id, item.label, written)
     if results:
         results.require_no_more()
 
 
-def _with_state(pipeline: Pipeline, items: Iterator[Item]) -> Iterator[Outcome]:
+def _once(item: Item) -> Iterator[Item]:
+    """Unlike a list, which `chain` would keep to the end, a generator lets go of its item."""
+    yield item
+
+
+def _run_in_streams(pipeline: Pipeline, items: Iterator[Item]) -> Iterator[Outcome]:
     with pipeline.stream() as shared:
-        for video, group in groupby(items, key=lambda item: item.video):
-            if video is None:
-                yield from _mapped(shared, group)
+        for stream_number, group in groupby(items, key=lambda item: item.stream):
+            if stream_number is None:
+                yield from _run(shared, group)
             else:
                 with pipeline.stream() as own:
-                    yield from _mapped(own, group)
+                    yield from _run(own, group)
 
 
-def _mapped(runner: Submitter, items: Iterator[Item], is_single: bool = False) -> Iterator[Outcome]:
-    labels: deque[Label] = deque()  # Only as many as `map` reads ahead.
+def _run(runner: Submitter, items: Iterator[Item], is_single: bool = False) -> Iterator[Outcome]:
+    """Put each item's id on its result. This is the one place that relies on `map` keeping their order."""
+    under_way: deque[tuple[ItemId, Label]] = deque()  # Only as many as `map` reads ahead.
 
-    def values() -> Iterator[Any]:
+    def inputs() -> Iterator[Any]:
         for item in items:
-            labels.append(item.label)
-            yield item.value
+            under_way.append((item.id, item.label))
+            yield item.inputs
+            del item
 
     # Only a list tells the pipeline that nothing follows, so that it gives the item all the cores.
-    for result in runner.map(list(values()) if is_single else values(), errors="return"):
-        yield Outcome(labels.popleft(), result)
+    for result in runner.map(list(inputs()) if is_single else inputs(), errors="return"):
+        yield Outcome(*under_way.popleft(), _writable(result))
         del result
+
+
+def _writable(result: Result) -> Result:
+    """Turn a result that no sink could write into an error, so that it fails alone and tears no line."""
+    try:
+        if not isinstance(result, TightropeError):
+            require_json(result)
+    except InputError as error:
+        return error
+    return result

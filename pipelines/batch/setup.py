@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tightrope.schemas.units import MiB
 
 if TYPE_CHECKING:
-    from tightrope import Pipeline
+    from tightrope import Pipeline, Runtime
     from tightrope.schemas.document import Document
 
 # For reading names and writing results. Every command sets it aside, so that a budget that `plan` names suits `run`.
@@ -37,17 +37,20 @@ class Setup:
         """Give the budget by place. An option replaces the file's figure for its own place only."""
         return {**document.spec.memory, **self.memory}
 
-    @contextmanager
-    def open(self, document: Document, set_aside: int = 0) -> Iterator[Pipeline]:
+    def runtime(self, document: Document, set_aside: int = 0) -> Runtime:
+        """Make a runtime whose budget covers the whole process, with `set_aside` bytes for the job's own use."""
         from tightrope import Runtime
 
-        with (
-            Runtime(self.budget(document), whole_process=True, set_aside=_BUFFER_BYTES + set_aside) as runtime,
-            self.pipeline(document, runtime=runtime) as pipeline,
-        ):
+        return Runtime(self.budget(document), whole_process=True, set_aside=_BUFFER_BYTES + set_aside)
+
+    @contextmanager
+    def open(self, document: Document) -> Iterator[Pipeline]:
+        """Open the pipeline on such a runtime of its own."""
+        with self.runtime(document) as runtime, self.pipeline(document, runtime=runtime) as pipeline:
             yield pipeline
 
     def pipeline(self, document: Document, **budget: Any) -> Pipeline:
+        """Open the pipeline with these settings. `budget` is its `memory` or its `runtime`."""
         from tightrope import Pipeline
 
         defaults = {"device": self.device, "precision": self.precision, "calibrate": self.calibrate}

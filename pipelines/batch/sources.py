@@ -1,4 +1,8 @@
-"""From the arguments of `run` to the items that the pipeline takes."""
+"""The source of items that `run` has: files, folders, videos and lists of them.
+
+A source is anything that iterates over `Item`s. Here each argument is first expanded to entries, which are only names,
+and each entry is then read into its items.
+"""
 
 # Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
 # ruff: noqa: PTH110, PTH112, PTH113
@@ -11,38 +15,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import click
-
+from tightrope.batch.items import Item, ItemId, Label
 from tightrope.batch.listing import Listing, lines_of, path_on
-from tightrope.nodes.input_kind import InputKind
+from tightrope.nodes.input_kind import Excerpt, InputKind
 from tightrope.nodes.listing import Entry, files_in
 from tightrope.nodes.registry import input_kind
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
 from tightrope.schemas.spec import InputSpec
 
 _EMPTY = "the list of inputs is empty"
-
-
-@dataclass(frozen=True, slots=True)
-class Label:
-    """What names an item in the results."""
-
-    input: str | Mapping[str, str]
-    frame: int | None = None
-    time: float | None = None
-
-    def __str__(self) -> str:
-        if not isinstance(self.input, str):
-            return " ".join(f"{name}={value}" for name, value in self.input.items())
-        return self.input if self.frame is None else f"{self.input} #{self.frame}"
-
-
-class Item(NamedTuple):
-    label: Label
-    value: Any  # An error stands for an item that could not be read.
-    video: int | None = None  # The same for all frames of one video.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,31 +40,35 @@ class Reader:
     decoder_room: int | None  # For videos that were not known in time to make room for them.
 
     def items(self, entry: Entry, number: int) -> Iterator[Item]:
-        name = entry.name
+        """Read the entry with this number. A failure is one more item, after any that could be read."""
+        part = 0
         try:
             if entry.error:
                 raise InputError(entry.error)
             if self.free is None:
-                yield Item(Label(self.named), self.fixed)
-            elif self.is_video(entry):
-                yield from self._frames(self.free, name, number)
+                yield Item(ItemId(number), Label(self.named), self.fixed)
+            elif self.is_recording(entry):
+                for excerpt in self._excerpts(self.kinds[self.free], entry.name):
+                    label = Label(entry.name, excerpt.number, excerpt.time)
+                    yield Item(ItemId(number, part), label, {**self.fixed, self.free: excerpt.value}, stream=number)
+                    del excerpt  # Not held while the next one is decoded.
+                    part += 1
             else:
-                yield Item(Label(name), {**self.fixed, self.free: self.kinds[self.free].from_argument(name)})
+                value = self.kinds[self.free].from_argument(entry.name)
+                yield Item(ItemId(number), Label(entry.name), {**self.fixed, self.free: value})
         except TightropeError as failure:
-            yield Item(Label(name), failure)
+            yield Item(ItemId(number, part), Label(entry.name), failure)
 
-    def is_video(self, entry: Entry) -> bool:
+    def is_recording(self, entry: Entry) -> bool:
         return self.free is not None and self.kinds[self.free].is_recording(entry.name)
 
-    def _frames(self, input_name: str, path: str, number: int) -> Iterator[Item]:
-        kind = self.kinds[input_name]
+    def _excerpts(self, kind: InputKind, path: str) -> Iterator[Excerpt]:
         if self.decoder_room is not None and kind.decoder_bytes(path) > self.decoder_room:
             raise InputError(
                 f"{path} came through a pipe, after the budget was shared out with no room to decode it; "
                 "name a video as INPUT, or in a list that is a file"
             )
-        for frame in kind.excerpts(path, self.every):
-            yield Item(Label(path, frame.number, frame.time), {**self.fixed, input_name: frame.value}, number)
+        return kind.excerpts(path, self.every)
 
 
 class Inputs:
@@ -98,14 +85,18 @@ class Inputs:
         bounded: bool,
         avoided: Path | None = None,
     ) -> None:
-        """`avoided` is a folder that searches pass over, since the job writes there."""
+        """`named` gives inputs that are the same for every item, and `arguments` and `list_file` feed the one left.
+
+        `bounded` says that there is a budget. `avoided` is a folder that searches pass over, since the job writes
+        there.
+        """
         for name in named:
             if name not in specs:
-                raise click.UsageError(f"the pipeline has no input {name!r}{did_you_mean(name, specs)}")
+                raise TightropeError(f"the pipeline has no input {name!r}{did_you_mean(name, specs)}")
         self._kinds = {name: input_kind(spec) for name, spec in specs.items()}
         self._avoided = avoided
         if not arguments and list_file is None:
-            arguments, named = self._lend_one(named)
+            arguments, named = self._promote_one(named)
         free = _free_input(specs, named, given=bool(arguments) or list_file is not None)
         fixed = {name: self._kinds[name].from_argument(value) for name, value in named.items()}
         self._kind = self._kinds[free or next(iter(specs))]
@@ -113,40 +104,44 @@ class Inputs:
 
         self._piped: Iterable[Entry] | None = None
         listed = self._entries(arguments) if free else iter([Entry("")])
-        if list_file is not None and list_file != "-" and (os.path.isfile(list_file) or not os.path.exists(list_file)):
-            listed = chain(listed, self._listed_in(list_file))
-        elif list_file is not None:
-            self._piped = self._listed_in(list_file)
+        if list_file is not None:
+            if _is_pipe(list_file):
+                self._piped = self._listed_in(list_file)
+            else:
+                listed = chain(listed, self._listed_in(list_file))
         self._listing = Listing(listed)
 
         self.count: int | None = None  # Unknown for a pipe, and for videos.
         self.longest_name = 0
         self.set_aside = 0  # For the video decoder.
         self._survey()
-        self.reader = Reader(
-            self._kinds, free, named, fixed, every, self.set_aside if self._piped and bounded else None
-        )
+        decoder_room = self.set_aside if self._piped and bounded else None
+        self.reader = Reader(self._kinds, free, named, fixed, every, decoder_room)
 
     def __iter__(self) -> Iterator[Item]:
         for number, entry in enumerate(self.entries()):
             yield from self.reader.items(entry, number)
 
     def entries(self) -> Iterator[Entry]:
+        """Give the names of all inputs in order, waiting for those that come through a pipe."""
         entry = None
         for entry in chain(self._listing, self._piped or ()):
             yield entry
         if entry is None:
             raise InputError(_EMPTY)
 
-    def _lend_one(self, named: Mapping[str, str]) -> tuple[Sequence[str], Mapping[str, str]]:
-        """With no INPUT, a sole `--input`, or one that holds many items, takes its place."""
-        for name, value in named.items() if len(named) == len(self._kinds) else ():
+    def _promote_one(self, named: Mapping[str, str]) -> tuple[Sequence[str], Mapping[str, str]]:
+        """With no INPUT, let a sole `--input`, or one that holds many items, take its place."""
+        if len(named) < len(self._kinds):
+            return (), named
+        for name, value in named.items():
             is_folder = self._kinds[name].arguments_are_paths and os.path.isdir(value)
             if len(named) == 1 or is_folder or self._kinds[name].is_recording(value):
-                return [value], {other: each for other, each in named.items() if other != name}
+                return [value], {other: named[other] for other in named if other != name}
         return (), named
 
     def _survey(self) -> None:
+        """Count the entries, and find the longest name and the largest decoder that they need."""
         count = videos = 0
         for name, _ in self._listing:
             count += 1
@@ -162,12 +157,18 @@ class Inputs:
 
     def _entries(self, arguments: Iterable[str]) -> Iterator[Entry]:
         for argument in arguments:
-            yield from self._in_folder(argument) if os.path.isdir(argument) else [Entry(argument)]
+            if os.path.isdir(argument):
+                yield from self._in_folder(argument)
+            else:
+                yield Entry(argument)
 
     def _listed_in(self, list_file: str) -> Iterator[Entry]:
         for line in lines_of(list_file):
+            if not self._kind.arguments_are_paths:
+                yield Entry(line)
+                continue
             try:
-                yield from self._entries([path_on(line)]) if self._kind.arguments_are_paths else [Entry(line)]
+                yield from self._entries([path_on(line)])
             except InputError as error:
                 yield Entry(path_on(line), str(error))
 
@@ -180,15 +181,19 @@ class Inputs:
         return chain([first], found)
 
 
+def _is_pipe(list_file: str) -> bool:
+    return list_file == "-" or (os.path.exists(list_file) and not os.path.isfile(list_file))
+
+
 def _free_input(specs: Mapping[str, InputSpec], named: Mapping[str, str], *, given: bool) -> str | None:
-    """The input that INPUT feeds."""
+    """Give the input that INPUT feeds, if there is one."""
     free = [name for name in specs if name not in named]
     if len(free) > 1:
-        raise click.UsageError(
+        raise TightropeError(
             f"the inputs {', '.join(free)} have no value; give all of them, or all but one, as --input NAME=VALUE"
         )
     if free and not given:
-        raise click.UsageError(f"nothing is given for the input {free[0]!r}; give INPUT or --inputs-from FILE")
+        raise TightropeError(f"nothing is given for the input {free[0]!r}; give INPUT or --inputs-from FILE")
     if given and not free:
-        raise click.UsageError("--input names every input, so none is left for INPUT to feed")
+        raise TightropeError("--input names every input, so none is left for INPUT to feed")
     return free[0] if free else None

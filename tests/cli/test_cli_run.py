@@ -198,6 +198,52 @@ def test_resume_goes_on_only_with_the_same_job(tightrope):
     assert done.err.count("noise from a node") == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf8_survive_results_resuming_and_drawing(tightrope):
+    folder, drawn = os.fsdecode(b"\xe9t\xe9"), os.fsdecode(b"dessin\xe9")
+    names = [os.fsdecode(name) for name in (b"caf\xe8", b"caf\xe9", b"\xff" * 240)]
+    for level, name in enumerate(names):
+        photo(f"{folder}/{name}.png", level)
+    Path("list.txt").write_bytes(os.fsencode(f"{folder}/{names[0]}.png\n"))
+    options = ("--output", f"{folder}.jsonl", "--resume", "--draw", drawn, "--trace", f"{folder}.json")
+    assert tightrope("run", "level.yaml", "--inputs-from", "list.txt", *options).status == 0
+    assert tightrope("run", "level.yaml", folder, *options).status == 0
+    lines = written(f"{folder}.jsonl")
+    assert ([line["input"] for line in lines], outs(lines)) == ([f"{folder}/{name}.png" for name in names], [0, 1, 2])
+    assert {path.name for path in Path(drawn).iterdir()} == {f"{name[:200]}.jpg" for name in names}
+    assert "caf\\udce9.png" in tightrope.here("run", "level.yaml", folder).out
+
+
+def test_a_video_that_failed_stays_failed_when_it_can_be_read_later(tightrope):
+    photo("p.png", 3)
+    arguments = ("run", "level.yaml", "late.avi", "--output", "r.jsonl", "--resume")
+    assert tightrope.here(*arguments).status == 1
+    clip("late.avi", 3)
+    assert tightrope.here(*arguments, "p.png").status == 1
+    assert outs(written()) == [None, 3]
+
+
+UNPRINTABLE = """\
+from tightrope import Op
+
+class Unprintable:
+    def __str__(self):
+        raise RuntimeError("no text")
+
+class Odd(Op):
+    def run(self, word):
+        return [word, Unprintable()] if word == "b" else word
+"""
+
+
+def test_a_result_that_cannot_be_written_fails_alone(tightrope):
+    Path("odd.py").write_text(UNPRINTABLE)
+    Path("odd.yaml").write_text("inputs: {word: text}\nnodes:\n  out: {op: 'odd.py:Odd'}\n")
+    done = tightrope.here("run", "odd.yaml", "a", "b", "c", "--json")
+    assert (done.status, outs(done.lines)) == (1, ["a", None, "c"])
+    assert "the output 'out' cannot be written: RuntimeError: no text" in done.lines[1]["error"]
+
+
 @posix
 def test_two_runs_cannot_write_one_file(tightrope):
     first = tightrope.start("run", "loud.yaml", "--inputs-from", "-", "--output", "r.jsonl")

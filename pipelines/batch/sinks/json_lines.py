@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
+from tightrope.batch.items import Label, Result
 from tightrope.json_text import json_pieces
 from tightrope.schemas.errors import TightropeError
 
-if TYPE_CHECKING:
-    from tightrope.batch.job import Result
-    from tightrope.batch.sources import Label
-
 
 class JsonLines:
+    """A sink that writes each result as a line of JSON, and flushes it."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
 
@@ -25,7 +24,10 @@ class JsonLines:
 
 
 def line_start(label: Label, *, failed: bool) -> bytes:
-    """All that comes before the outputs or the message. It is ASCII, so even an undecodable file name survives."""
+    """Give all of a line that comes before its outputs or its message.
+
+    It is ASCII, so even a file name that is not UTF-8 survives.
+    """
     frame = {} if label.frame is None else {"frame": label.frame, "time": label.time}
     head = "".join(json_pieces({"input": label.input, **frame})).removesuffix("}")
     return f'{head}, "{"error" if failed else "outputs"}": '.encode()

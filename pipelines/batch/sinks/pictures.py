@@ -5,30 +5,22 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import click
-
-from tightrope.batch.job import Outcome
-from tightrope.batch.sources import Item, Label, Reader
-from tightrope.loading import load
+from tightrope import Pipeline, Runtime
+from tightrope.batch.items import Item, ItemId, Label, Outcome
+from tightrope.batch.sources import Reader
 from tightrope.nodes.inputs.image import ImageInput
-from tightrope.reports.drawing import Draw, load_font, marks_in, system_font
+from tightrope.reports.drawing import Draw, load_font, system_font
+from tightrope.reports.marks import MARKS_BYTES, marks_in
 from tightrope.reports.text import printable
-from tightrope.runtime.build_graph import check
-from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.values import Array
-from tightrope.submitting import Submitter
-
-if TYPE_CHECKING:
-    from tightrope import Pipeline
 
 _LONGEST_SIDE = 2048
 _LONGEST_STEM_BYTES = 200
@@ -36,91 +28,99 @@ _LONGEST_STEM_BYTES = 200
 log = logging.getLogger("tightrope")
 
 
-class _Painter(Submitter):
-    """A second pipeline on the job's runtime, so that each drawing is admitted to the budget as an item is."""
-
-    def __init__(self, beside: Pipeline, font: Path | None) -> None:
-        self._core, self._state = beside._core, None
-        before = self._core.outside_bytes()
-        nodes = {
-            "decode": {"op": "decode", "in": "image", "max_side": _LONGEST_SIDE},
-            "draw": {"op": Draw(font=font), "in": {"image": "decode", "marks": "marks", "target": "target"}},
-        }
-        graph = check(load({"inputs": {"image": "image", "marks": "text", "target": "text"}, "nodes": nodes}))
-        (self._program,) = self._core.add([(graph, ModelDefaults(threads=1))], before)
-
-
 class Pictures:
-    _painter: _Painter
+    """Saves each item's image with its results drawn on it.
+
+    The drawing is done by a second pipeline on the job's runtime, so that each is admitted to the budget as an item is.
+    """
+
+    _painter: Pipeline
     _spool: Path
 
     def __init__(self, folder: Path, font: Path | None, reader: Reader) -> None:
-        """Refuses now what it can, and creates nothing."""
+        """Refuse now what can be refused. Nothing is created yet."""
         images = [name for name, kind in reader.kinds.items() if isinstance(kind, ImageInput)]
         if not images:
-            raise click.UsageError("--draw needs a pipeline with an image input")
+            raise TightropeError("--draw needs a pipeline with an image input")
         self._input = reader.free if reader.free in images else images[0]
         self._is_free = self._input == reader.free
         self._folder, self._font = folder, font or system_font()
         load_font(self._font, 12)
-        self.set_aside = self._font.stat().st_size if self._font else 0  # FreeType maps the file.
-        self._waiting: deque[Path | OSError | None] = deque()  # One for each item under way.
+        font_bytes = self._font.stat().st_size if self._font else 0  # FreeType maps the file.
+        self.set_aside = font_bytes + MARKS_BYTES
+        self._images: dict[ItemId, Path | OSError] = {}  # For the items under way.
         self._undrawn = 0
 
     @contextmanager
-    def opened(self, pipeline: Pipeline, on_fault: Callable[[str], object]) -> Iterator[None]:
-        self._painter = _Painter(pipeline, self._font)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".frames-", dir=self._folder, ignore_cleanup_errors=True) as spool:
-            self._spool = Path(spool)
-            yield
+    def opened(self, runtime: Runtime, on_fault: Callable[[str], object]) -> Iterator[None]:
+        """Get ready to draw inside this runtime's budget. At the end, `on_fault` is told if any picture failed."""
+        nodes = {
+            "decode": {"op": "decode", "in": "image", "max_side": _LONGEST_SIDE},
+            "draw": {"op": Draw(font=self._font), "in": {"image": "decode", "order": "order"}},
+        }
+        spec = {"inputs": {"image": "image", "order": "text"}, "nodes": nodes}
+        with Pipeline(spec, runtime=runtime, threads=1) as self._painter:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(prefix=".frames-", dir=self._folder, ignore_cleanup_errors=True) as spool:
+                self._spool = Path(spool)
+                yield
         if self._undrawn:
             on_fault(f"{self._undrawn:,} of the pictures could not be drawn")
 
-    def noting(self, items: Iterable[Item]) -> Iterator[Item]:
-        for number, item in enumerate(items):
-            self._waiting.append(self._source(item.value, number))
+    def keeping_images(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Pass items on, noting where the image of each can be read when its result comes."""
+        for item in items:
+            if not isinstance(item.inputs, TightropeError):
+                try:
+                    self._images[item.id] = self._on_disk(item.inputs[self._input], item.id)
+                except OSError as error:
+                    self._images[item.id] = error
             yield item
             del item
 
     def drawing(self, finished: Iterable[Outcome]) -> Iterator[Outcome]:
-        """A picture is saved before its line is written, so that a resumed job misses none."""
-        for number, outcome in enumerate(finished, 1):
-            source = self._waiting.popleft()
+        """Pass outcomes on, each after its picture is saved, so that a resumed job misses none."""
+        number = 0
+        for outcome in finished:
+            number += 1  # noqa: SIM113 (enumerate would hold the outcome while the next one is made)
+            image = self._images.pop(outcome.id, None)
             try:
-                if isinstance(source, OSError):
-                    raise source
-                if source and isinstance(outcome.result, Mapping):
-                    self._draw(source, outcome.label, outcome.result, number)
+                if isinstance(image, OSError):
+                    raise image
+                if image and isinstance(outcome.result, Mapping):
+                    self._draw(image, outcome.label, outcome.result, number)
             except (TightropeError, OSError) as error:
                 self._undrawn += 1
                 log.error("%s", printable(f"cannot draw {outcome.label}: {error}"))
-            if isinstance(source, Path) and source.parent == self._spool:
-                source.unlink()
+            if isinstance(image, Path) and image.parent == self._spool:
+                image.unlink()
             yield outcome
             del outcome
 
-    def _source(self, value: Any, number: int) -> Path | OSError | None:
-        if isinstance(value, TightropeError):
-            return None
-        image = value[self._input]
-        try:
-            return Path(image) if isinstance(image, str) else _spooled(image, self._spool / f"{number}.ppm")
-        except OSError as error:
-            return error
+    def _on_disk(self, image: str | Array, item_id: ItemId) -> Path:
+        """Give an image's file. A video's frame is written to one, where it waits without taking any of the budget."""
+        if isinstance(image, str):
+            return Path(image)
+        path = self._spool / f"{item_id.entry}-{item_id.part}.ppm"
+        with path.open("wb") as file:
+            file.write(b"P6 %d %d 255\n" % (image.shape[1], image.shape[0]))
+            file.write(image.data)
+        return path
 
-    def _draw(self, source: Path, label: Label, outputs: Mapping[str, Any], number: int) -> None:
-        stem = Path(label.input).stem if self._is_free and isinstance(label.input, str) else source.stem
-        stem = os.fsencode(stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
+    def _draw(self, image: Path, label: Label, outputs: Mapping[str, Any], number: int) -> None:
+        stem = Path(label.input).stem if self._is_free and isinstance(label.input, str) else image.stem
+        while len(os.fsencode(stem)) > _LONGEST_STEM_BYTES:
+            stem = stem[:-1]
         target = self._new_file(stem if label.frame is None else f"{stem}-{label.frame:06}", number)
         try:
-            self._painter.run({"image": source, "marks": json.dumps(marks_in(outputs)), "target": str(target)})
+            order = json.dumps({"target": str(target), "marks": marks_in(outputs)})
+            self._painter.run({"image": image, "order": order})
         except BaseException:
             target.unlink()
             raise
 
     def _new_file(self, stem: str, number: int) -> Path:
-        """No file is ever replaced. The item's number settles a clash at once, however many share a name."""
+        """Create a file that did not exist. The item's number settles a clash at once, however many share a name."""
         endings = chain(["", f"~{number}"], (f"~{number}~{again}" for again in count(2)))
         while True:
             target = self._folder / f"{stem}{next(endings)}.jpg"
@@ -129,11 +129,3 @@ class Pictures:
             except FileExistsError:
                 continue
             return target
-
-
-def _spooled(frame: Array, path: Path) -> Path:
-    """A video's frame waits for its result on disk, where it takes none of the budget."""
-    with path.open("wb") as file:
-        file.write(b"P6 %d %d 255\n" % (frame.shape[1], frame.shape[0]))
-        file.write(frame.data)
-    return path

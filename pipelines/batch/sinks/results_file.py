@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tightrope.batch.job import Earlier, Result
+from tightrope.batch.items import AlreadyWritten, ItemId, Label, Result
 from tightrope.batch.sinks.json_lines import JsonLines, line_start
-from tightrope.batch.sources import Label
 from tightrope.schemas.errors import TightropeError
 
 _RECORD_VERSION = 1
@@ -21,17 +20,18 @@ _START_AGAIN = "start again with --overwrite, or name another file"
 
 
 class ResultsFile:
-    """The lines hold only results, so what produced them is recorded beside the file, in FILE.resume."""
+    """A sink that can be resumed. The lines hold only results, so FILE.resume records what produced them."""
 
     _file: BinaryIO
 
     def __init__(self, path: Path, *, overwrite: bool, resume: bool) -> None:
-        """Refuses now what it can, before any model is prepared, and creates nothing."""
+        """Refuse now what can be refused, before any model is prepared. Nothing is created yet."""
         self._path, self._record = path, Path(f"{path}.resume")
         self._overwrite, self._resume = overwrite, resume
         self._is_device = path.exists() and not path.is_file()  # /dev/null, or a pipe.
         self._reading = False
         self._lines = 0
+        self._finished_entry: int | None = None
         if self._is_device and resume:
             raise TightropeError(f"cannot resume {path}: it is not a regular file")
         if path.is_file() and not (overwrite or resume):
@@ -41,10 +41,10 @@ class ResultsFile:
 
     @contextmanager
     def opened(self, fingerprint: str, settings: Mapping[str, Any]) -> Iterator[None]:
+        """Open and lock the file. If it is resumed, the fingerprint and the settings must be those in its record."""
         record = {"version": _RECORD_VERSION, "pipeline": fingerprint, "settings": settings}
-        mode = "ab" if self._is_device else "a+b" if self._overwrite or self._resume else "xb"
-        with self._path.open(mode) as file:
-            self._file = file  # type: ignore[assignment]  # The mode is not a literal.
+        with self._open() as file:
+            self._file = file
             if not self._is_device:
                 self._lock()
                 self._reading = self._resume and os.fstat(file.fileno()).st_size > 0
@@ -59,26 +59,32 @@ class ResultsFile:
 
     @property
     def may_have_more(self) -> bool:
-        """False once `earlier` has come to the end of the lines."""
+        """False once `find` has come to the end of the lines."""
         return self._reading
 
-    def earlier(self, label: Label) -> Earlier | None:
-        """What the file's next line says of this item; None once its lines have run out."""
+    def find(self, item_id: ItemId, label: Label) -> AlreadyWritten | None:
+        """Say what the file holds for this item, or give None once its lines have run out. Ask in input order."""
+        if item_id.entry == self._finished_entry:
+            return AlreadyWritten(failed=False)
         if not self._reading:
             return None
-        starts = {failed: line_start(label, failed=failed) for failed in (False, True)}
-        head = self._next_line(len(starts[False]))
+        head = self._next_line(len(line_start(label, failed=False)))
         if head is None:
             return None
-        for failed, start in starts.items():
-            if head.startswith(start):
-                return Earlier(failed)
+        for failed in (False, True):
+            if head.startswith(line_start(label, failed=failed)):
+                return AlreadyWritten(failed)
+            # A line for a whole file closes it, though more of a damaged video can be read now than could then.
+            if label.frame is not None and head.startswith(line_start(Label(label.input), failed=failed)):
+                self._finished_entry = item_id.entry
+                return AlreadyWritten(failed)
         raise TightropeError(
             f"cannot resume {self._path}: line {self._lines} is not the result for {str(label)!r}; "
             f"give the same inputs in the same order, or {_START_AGAIN}"
         )
 
     def require_no_more(self) -> None:
+        """Raise if the file has lines for inputs that this run was not given."""
         if self._reading and self._next_line(0) is not None:
             raise TightropeError(
                 f"cannot resume {self._path}: it has results beyond the {self._lines - 1:,} inputs given; "
@@ -95,8 +101,15 @@ class ResultsFile:
                 self._file.close()
             raise TightropeError(f"cannot write {self._path}: {error.strerror}; --resume goes on from there") from error
 
+    def _open(self) -> BinaryIO:
+        if self._is_device:
+            return self._path.open("ab")
+        if self._overwrite or self._resume:
+            return self._path.open("a+b")  # It is not emptied until it is locked.
+        return self._path.open("xb")
+
     def _next_line(self, length: int) -> bytes | None:
-        """At least the first `length` bytes of it. A last line that has no end was torn, and is cut off."""
+        """Give at least the first `length` bytes of the next line. A last line with no end was torn, and is cut off."""
         start = self._file.tell()
         head = piece = self._file.readline(max(length, _CHUNK))
         while piece and not piece.endswith(b"\n"):
@@ -111,7 +124,9 @@ class ResultsFile:
 
     def _require_same(self, record: Mapping[str, Any]) -> None:
         try:
-            earlier = json.loads(self._record.read_bytes())
+            with self._record.open("rb") as file:
+                # A longer file is not this job's record, whatever else it is.
+                earlier = json.loads(file.read(len(json.dumps(record)) + _CHUNK))
         except (FileNotFoundError, ValueError):
             earlier = None
         if not isinstance(earlier, dict):
@@ -127,7 +142,7 @@ class ResultsFile:
         raise TightropeError(f"cannot resume {self._path}: {reason}; {_START_AGAIN}")
 
     def _lock(self) -> None:
-        """On the file itself, so that it holds under any name, and ends with the process however that ends."""
+        """Lock the file itself, so that the lock holds under any name and ends with the process, however that ends."""
         if sys.platform != "win32":
             import fcntl
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,10 +19,7 @@ from tightrope.reports.text import printable, printable_lines
 from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
-    from tightrope.batch.job import Outcome, Writer
-    from tightrope.batch.sinks.results_file import ResultsFile
-    from tightrope.batch.sources import Inputs
-    from tightrope.schemas.document import Document
+    from tightrope.batch.items import Outcome, Sink
 
 _FILE = OutputFile()
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -33,8 +29,8 @@ log = logging.getLogger("tightrope")
 
 
 @dataclass(frozen=True, slots=True)
-class _Call:
-    """The options, once they are known to go together."""
+class _RunOptions:
+    """The options of `run`. Making one refuses those that do not go together."""
 
     arguments: Sequence[str]
     named: dict[str, str]
@@ -54,8 +50,10 @@ class _Call:
     def __post_init__(self) -> None:
         if self.overwrite and self.resume:
             raise click.UsageError("give --resume or --overwrite, not both")
-        if not self.output and (self.resume or (self.overwrite and not self.trace)):
-            raise click.UsageError(f"--{'resume' if self.resume else 'overwrite'} needs --output FILE")
+        if self.resume and not self.output:
+            raise click.UsageError("--resume needs --output FILE")
+        if self.overwrite and not (self.output or self.trace):
+            raise click.UsageError("--overwrite needs --output FILE")
         if self.font and not self.draw:
             raise click.UsageError("--font needs --draw FOLDER")
         if self.address is not None and (self.draw or self.trace or self.stats):
@@ -108,6 +106,7 @@ def command(source: str, setup: Setup, **given: Any) -> None:
 
     PIPELINE is a file or a built-in's name. An item that fails does not stop the rest; the exit status is then 1.
     """
+    from tightrope.batch.local_job import Extras, in_this_process
     from tightrope.batch.sinks.json_lines import JsonLines
     from tightrope.batch.sinks.results_file import ResultsFile
     from tightrope.batch.sinks.table import Table
@@ -117,102 +116,72 @@ def command(source: str, setup: Setup, **given: Any) -> None:
 
     if given["output"] == Path("-"):
         given |= {"output": None, "as_json": True}
-    call = _Call(**given)
-    results = ResultsFile(call.output, overwrite=call.overwrite, resume=call.resume) if call.output else None
+    options = _RunOptions(**given)
+    results = None
+    if options.output:
+        results = ResultsFile(options.output, overwrite=options.overwrite, resume=options.resume)
     document = setup.load(source)
     if document.problems:  # Before the arguments are judged against inputs that may be placeholders.
         check(document)
-    document = showing(document, call.shown)
-    bounded = "host" in setup.budget(document)
+    document = showing(document, options.shown)
     inputs = Inputs(
-        document.spec.inputs, call.arguments, call.named, call.list_file, call.every, bounded=bounded, avoided=call.draw
+        document.spec.inputs,
+        options.arguments,
+        options.named,
+        options.list_file,
+        options.every,
+        bounded="host" in setup.budget(document),
+        avoided=options.draw,
     )
 
     stdout = reserve_stdout()
-    writers: list[Writer] = [results] if results else []
-    if call.as_json:
-        writers.append(JsonLines(stdout.buffer))
+    sinks: list[Sink] = [results] if results else []
+    if options.as_json:
+        sinks.append(JsonLines(stdout.buffer))
     elif not results:
-        writers.append(Table(stdout, inputs.longest_name))
-    shows_errors = not (call.as_json or results) and stdout.isatty()
-    faults: list[str] = []
-    with ExitStack() as stack:
-        if call.address is None:
-            finished = _here(stack, call, setup, document, inputs, results, faults)
-        else:
-            from tightrope.batch.ray_job import on_ray
+        sinks.append(Table(stdout, inputs.longest_name))
+    table_shows_errors = not (options.as_json or results) and stdout.isatty()
 
-            finished = stack.enter_context(on_ray(call.address, source, call.shown, setup, document, inputs, results))
-        done, failed = _deliver(finished, writers, inputs.count, log_errors=not shows_errors)
+    faults: list[str] = []
+    if options.address is None:
+        on_stats = _print_stats if options.stats else None
+        extras = Extras(faults.append, options.draw, options.font, options.trace, on_stats)
+        job = in_this_process(setup, document, inputs, results, extras)
+    else:
+        from tightrope.batch.ray_job import on_ray
+
+        job = on_ray(options.address, source, options.shown, setup, document, inputs, results)
+    with job as finished:
+        done, failed = _deliver(finished, sinks, inputs.count, log_errors=not table_shows_errors)
     if failed:
-        faults.append(f"{failed:,} of {'1 item' if done == 1 else f'{done:,} items'} failed")
+        faults.append(f"{failed:,} of {done:,} {'item' if done == 1 else 'items'} failed")
     for fault in faults:
         log.error("%s", fault)
     if faults:
         sys.exit(1)
 
 
-def _here(
-    stack: ExitStack,
-    call: _Call,
-    setup: Setup,
-    document: Document,
-    inputs: Inputs,
-    results: ResultsFile | None,
-    faults: list[str],
-) -> Iterator[Outcome]:
-    """The job in this process. As `stack` closes, `faults` gets what went wrong besides the items."""
-    from tightrope.batch.job import outcomes
-
-    # Imported before the pipeline opens, so that the budget counts them.
-    if call.stats:
-        from tightrope.reports.measured import planned_and_measured
-    if call.trace:
-        from tightrope.reports.trace import tracing
-    if call.draw:
-        from tightrope.batch.sinks.pictures import Pictures
-
-    pictures = Pictures(call.draw, call.font, inputs.reader) if call.draw else None
-    pipeline = stack.enter_context(setup.open(document, inputs.set_aside + (pictures.set_aside if pictures else 0)))
-    if pictures:
-        stack.enter_context(pictures.opened(pipeline, faults.append))
-    if results:
-        stack.enter_context(results.opened(pipeline.fingerprint(), inputs.settings))
-    if call.trace:
-        stack.enter_context(tracing(pipeline, call.trace, faults.append))
-    items = pictures.noting(inputs) if pictures else inputs
-    finished = stack.enter_context(closing(outcomes(pipeline, items, results, is_single=inputs.count == 1)))
-
-    def then_stats(each: Iterator[Outcome]) -> Iterator[Outcome]:
-        yield from each
-        if call.stats:
-            erase_progress()
-            click.echo(printable_lines(planned_and_measured(pipeline)), err=True)
-
-    return then_stats(pictures.drawing(finished) if pictures else finished)
+def _print_stats(table: str) -> None:
+    click.echo(printable_lines(table), err=True)
 
 
 def _deliver(
-    finished: Iterable[Outcome], writers: Sequence[Writer], total: int | None, *, log_errors: bool
+    finished: Iterable[Outcome], sinks: Sequence[Sink], total: int | None, *, log_errors: bool
 ) -> tuple[int, int]:
-    """How many items there were, and how many failed."""
-    from tightrope.batch.job import Earlier
+    """Write each new result under a progress bar. Give how many items there were, and how many failed."""
+    from tightrope.batch.items import AlreadyWritten
 
     done = failed = 0
     with progress(total) as advance:
-        for label, result in finished:
-            if isinstance(result, Earlier):
-                failed += result.failed
-            else:
+        for outcome in finished:
+            if not isinstance(outcome.result, AlreadyWritten):
                 erase_progress()
-                for writer in writers:
-                    writer.write(label, result)
-            if isinstance(result, TightropeError):
-                failed += 1
-                if log_errors:
-                    name, message = str(label), str(result)
-                    log.error("%s", printable(message if name in message else f"{name}: {message}"))
-            del result  # Not held while the next one is made.
+                for sink in sinks:
+                    sink.write(outcome.label, outcome.result)
+            if log_errors and isinstance(outcome.result, TightropeError):
+                log.error("%s", printable(f"{outcome.label}: {outcome.result}"))
             done += 1
+            failed += outcome.failed
+            del outcome  # Not held while the next one is made.
             advance(1)
     return done, failed
