@@ -16,6 +16,13 @@ from tightrope.schemas.values import type_of
 
 T = TypeVar("T", bound=Type)
 
+# Given the bytes that reading a file will take and the file's name, it raises BudgetError if the budget has no room.
+RequireRoom = Callable[[int, str], None]
+
+
+def any_room(nbytes: int, name: str) -> None:
+    """The `RequireRoom` for when there is no budget."""
+
 
 @dataclass(frozen=True, slots=True)
 class Contract:
@@ -44,6 +51,7 @@ class Context:
     models: Mapping[str, Signature]
     upstream: Signature | None  # The nearest model that this node's input comes from.
     given: tuple[Type, ...] = ()  # What is wired to this node.
+    require_room: RequireRoom = any_room  # To call before reading a file that may be large.
 
 
 class Mismatch(ValueError):

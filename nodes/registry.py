@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-import sys
-import threading
 from collections.abc import Callable
 from functools import cache, reduce
 from pathlib import Path
@@ -17,11 +15,10 @@ from pydantic import ValidationError
 from tightrope.nodes import inputs, ops
 from tightrope.nodes.base import Op
 from tightrope.nodes.input_kind import InputKind
+from tightrope.nodes.user_modules import import_file
 from tightrope.schemas.errors import PipelineError, Problem, did_you_mean
 from tightrope.schemas.spec import InputSpec
 from tightrope.schemas.validation import problems_from
-
-_IMPORTING = threading.RLock()
 
 
 @cache
@@ -63,27 +60,14 @@ def input_kind(spec: InputSpec) -> InputKind:
 
 
 def installed_ops() -> dict[str, str]:
+    """The ops that other packages offer, each as `module:Class`."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry.value for entry in entry_points(group="tightrope.ops")}
 
 
-@cache
-def _import_file(path: Path, source: bytes) -> ModuleType:
-    """Keyed by the source too, so that an edited file is read again."""
-    module = ModuleType(f"_tightrope_{path.stem}_{abs(hash((path, source))):x}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # pydantic and dataclasses look annotations up there.
-    sys.path.insert(0, str(path.parent))  # As when it is run as a script, it may import its neighbours.
-    try:
-        exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
-    finally:
-        sys.path.remove(str(path.parent))
-    return module
-
-
 def import_object(target: str, find: Callable[[str], Path]) -> Any:
-    """`target` is file.py:name or module:name. This runs the file's code."""
+    """Import what `file.py:name` or `module:name` stands for. This runs the file's code."""
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise ValueError(f"{target!r} names no function or class; write file.py:name or module:name")
@@ -91,18 +75,20 @@ def import_object(target: str, find: Callable[[str], Path]) -> Any:
         raise ValueError("code is never run from the hub; download the file, read it, and give its path")
     path = find(where) if where.endswith(".py") else None
     try:
-        with _IMPORTING:
-            module = _import_file(path, path.read_bytes()) if path else importlib.import_module(where)
+        module, helpers = import_file(path) if path else (importlib.import_module(where), ())
     except (Exception, SystemExit) as error:
         raise ValueError(f"importing {where} failed: {type(error).__name__}: {error}") from error
+    for helper in helpers:
+        find(str(helper))  # So that the pipeline's fingerprint covers it.
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
-        public = (each for each in vars(module) if not each.startswith("_"))
+        public = (known for known in vars(module) if not known.startswith("_"))
         raise ValueError(f"{where} has no {name!r}{did_you_mean(name, public)}") from None
 
 
 def op_class(op: Any, find: Callable[[str], Path]) -> type[Op]:
+    """The class that a node's `op` stands for. Raises ValueError if there is none."""
     found = op
     if isinstance(op, str) and op in built_in_names():
         found = _class_in(ops, op)

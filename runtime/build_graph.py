@@ -9,23 +9,27 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tightrope.nodes.base import Context, Op
+from tightrope.nodes.base import Context, Op, RequireRoom, any_room
 from tightrope.nodes.registry import input_kind, op_class
-from tightrope.nodes.tensor_files import read_tensor
+from tightrope.nodes.tensor_files import read_tensor, tensor_file_type
 from tightrope.runtime.checking.check import CheckedGraph, check_document
 from tightrope.runtime.checking.resources import BindRequest, Outcome, Resources
 from tightrope.runtime.graph.steps import Graph
 from tightrope.runtime.models import remote, sources
 from tightrope.schemas.document import Document
-from tightrope.schemas.errors import KeyPath, PipelineError, Problem, TightropeError
+from tightrope.schemas.errors import BudgetError, KeyPath, PipelineError, Problem, TightropeError
 from tightrope.schemas.facts import Source
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import InitialFile, ModelSpec, NodeSpec
+from tightrope.schemas.units import MiB, format_size
 from tightrope.schemas.validation import keys_of, problems_from
 from tightrope.schemas.values import Array
 
 T = TypeVar("T")
 Finder = Callable[[str], Path]
+
+_NEGLIGIBLE_BYTES = MiB  # A budget with no room for this is refused by planning, which names a figure for the whole.
+_MARGIN_BYTES = 4 * MiB  # What is resident differs a little from one process to the next.
 
 # Keys that other tools have, and what this one calls them.
 _OTHER_WORDS = {"from": "in", "if": "when", "input": "in", "inputs": "in"}
@@ -51,19 +55,40 @@ class Files:
         return path
 
 
-def check(document: Document, files: Files | None = None) -> Graph:
-    """Check a pipeline and give its graph. Raises PipelineError with every problem found."""
+def check(document: Document, files: Files | None = None, require_room: RequireRoom = any_room) -> Graph:
+    """Check a pipeline and give its graph. Raises PipelineError with every problem found.
+
+    `require_room` is asked before labels, tokenizers and state are read. Its BudgetError ends the check at once.
+    """
     files = files or Files(snapshots=False)
-    checking = check_document(document, _read_resources(document, files))
+    checking = check_document(document, _read_resources(document, files, require_room))
     try:
         request = next(checking)
         while True:
-            request = checking.send(_attempt(files, request.folder, partial(_bind, request)))
+            request = checking.send(_attempt(files, request.folder, partial(_bind, request, require_room)))
     except StopIteration as finished:
         checked: CheckedGraph = finished.value
     # A fingerprint takes the files in the order of the steps that read them.
     files.found = dict.fromkeys([*checked.files, *files.found])
     return checked.graph
+
+
+def room_within(budget_bytes: int | None, used_bytes: Callable[[], int]) -> RequireRoom:
+    """The `require_room` for a host budget, of which `used_bytes` tells how much is taken and cannot be freed."""
+
+    def require_room(nbytes: int, name: str) -> None:
+        if budget_bytes is None or nbytes < _NEGLIGIBLE_BYTES:
+            return
+        needed = used_bytes() + nbytes
+        if needed > budget_bytes:
+            smallest = needed + _MARGIN_BYTES
+            raise BudgetError(
+                f"{format_size(budget_bytes)} is too little to read {name}: that needs a budget of "
+                f"{format_size(smallest)}, and the pipeline's models may need more",
+                smallest,
+            )
+
+    return require_room
 
 
 def _attempt(files: Files, folder: Path, read: Callable[[Finder], T]) -> Outcome[T]:
@@ -76,11 +101,13 @@ def _attempt(files: Files, folder: Path, read: Callable[[Finder], T]) -> Outcome
 
     try:
         return Outcome(read(find), tuple(found))
+    except BudgetError:
+        raise
     except (ValueError, TightropeError) as error:
         return Outcome(error)
 
 
-def _read_resources(document: Document, files: Files) -> Resources:
+def _read_resources(document: Document, files: Files, require_room: RequireRoom) -> Resources:
     """Read all that a document and its includes name, as far as that does not depend on how they are wired."""
     spec = document.spec
 
@@ -96,12 +123,12 @@ def _read_resources(document: Document, files: Files) -> Resources:
         },
         models={name: source_of(name) for name in spec.models if ("models", name) not in document.broken},
         state_files={
-            name: attempt(partial(_read_state_file, state.initial))
+            name: attempt(partial(_read_state_file, state.initial, require_room))
             for name, state in spec.state.items()
             if isinstance(state.initial, InitialFile)
         },
         ops={path: attempt(partial(_make_op, node)) for path, node in _op_nodes(document, spec.nodes, ())},
-        includes={path: _read_resources(included, files) for path, included in document.includes.items()},
+        includes={path: _read_resources(included, files, require_room) for path, included in document.includes.items()},
     )
 
 
@@ -117,8 +144,10 @@ def _op_nodes(document: Document, nodes: Mapping[str, NodeSpec], block: KeyPath)
             yield path, node
 
 
-def _read_state_file(initial: InitialFile, find: Finder) -> Array:
-    return read_tensor(find(initial.file))
+def _read_state_file(initial: InitialFile, require_room: RequireRoom, find: Finder) -> Array:
+    path = find(initial.file)
+    require_room(tensor_file_type(path).nbytes, str(path))
+    return read_tensor(path)
 
 
 def _make_op(node: NodeSpec, find: Finder) -> Op:
@@ -141,8 +170,8 @@ def _make_op(node: NodeSpec, find: Finder) -> Op:
         raise PipelineError(*problems_from(error, kind)) from None
 
 
-def _bind(request: BindRequest, find: Finder) -> Op:
-    return request.op.bind(Context(find, request.models, request.upstream, request.given))
+def _bind(request: BindRequest, require_room: RequireRoom, find: Finder) -> Op:
+    return request.op.bind(Context(find, request.models, request.upstream, request.given, require_room))
 
 
 def documents_in(document: Document) -> Iterator[Document]:

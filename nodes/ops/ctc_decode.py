@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import re
 from typing import Self
 
 import numpy as np
 
 from tightrope.nodes.base import Context, Contract, Mismatch, Op
-from tightrope.nodes.labels import FileOrNames, read_labels, read_text
+from tightrope.nodes.labels.files import characters_on, read_characters
+from tightrope.nodes.labels.labelled import FileOrNames
 from tightrope.nodes.tensors import NUMPY_BYTES, element_count, expect_tensor, last_axes, softmax
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import NumberType, RecordType, TensorType, TextType, Type
@@ -28,25 +30,21 @@ class CtcDecode(Op):
     softmax: bool = False
     """Turn logits into probabilities first."""
 
-    _alphabet: tuple[str, ...] = ()
-
     def bind(self, context: Context) -> Self:
-        characters = self.characters
-        if characters is None:
-            if not (context.upstream and "character" in context.upstream.metadata):
-                raise ValueError("the model does not list its characters; give `characters`, a file with one a line")
-            characters = _one_a_line(context.upstream.metadata["character"])
-        elif isinstance(characters, str):
-            path = context.find(characters)
-            characters = read_labels(path) if path.suffix.lower() == ".json" else _one_a_line(read_text(path))
-        bound = self.model_copy()
-        bound._alphabet = ("", *characters, " ")
-        return bound
+        if isinstance(self.characters, str):
+            characters = read_characters(context.find(self.characters), context.require_room)
+        elif self.characters is not None:
+            return self
+        elif context.upstream and "character" in context.upstream.metadata:
+            characters = characters_on(re.split("[\r\n]", context.upstream.metadata["character"]))
+        else:
+            raise ValueError("the model does not list its characters; give `characters`, a file with one a line")
+        return self.model_copy(update={"characters": characters})
 
     def contract(self, scores: Type) -> Contract:
         tensor = expect_tensor(scores)
         steps, classes = last_axes(tensor, 2, "scores [1, steps, classes]")
-        characters = len(self._alphabet) - 2
+        characters = len(self.characters or ())
         if classes is not None and classes not in (characters + 1, characters + 2):
             raise Mismatch(
                 f"the model scores {classes} classes",
@@ -68,13 +66,8 @@ class CtcDecode(Op):
         if np.isnan(chosen).any():
             raise InputError("the scores hold NaN, so they cannot be read; check the model's input")
         read = (best != 0) & (np.diff(best, prepend=0) != 0)
-        alphabet = self._alphabet
+        characters = self.characters or ()
         return Record(
-            text="".join([alphabet[index] for index in best[read].tolist()]),
+            text="".join(characters[index - 1] if index <= len(characters) else " " for index in best[read].tolist()),
             score=float(chosen[read].mean()) if read.any() else 0.0,
         )
-
-
-def _one_a_line(text: str) -> tuple[str, ...]:
-    # Unlike a label, a character may be a space, or one that `str.splitlines` and `str.strip` would take for one.
-    return tuple(line.strip(" \t") or line for line in text.replace("\r", "\n").split("\n") if line)

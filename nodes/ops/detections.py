@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeInt, Positi
 from tightrope.nodes.base import Context, Contract, Mismatch
 from tightrope.nodes.detection.formats import FORMATS
 from tightrope.nodes.detection.geometry import BOX, POINT, boxes_of, has_area, on_original, quads_of, suppress
-from tightrope.nodes.labels import Labelled, label_of
+from tightrope.nodes.labels.labelled import Labelled, label_of
 from tightrope.nodes.tensors import NUMPY_BYTES
 from tightrope.schemas.errors import InputError, did_you_mean
 from tightrope.schemas.types import ListType, NumberType, RecordType, TensorType, TextType, Type
@@ -21,6 +22,7 @@ _LARGEST_FRACTION = 2  # Fractions pass 1 a little, where an object runs off the
 _BACKGROUND_NAMES = {"", "background", "bg"}
 _SCRATCH_PER_CANDIDATE = 640
 _COPIES_OF_SCORES = 3
+_NAMES_SEARCHED = 25_000  # For a misspelt name.
 
 _Class = NonNegativeInt | str
 _Classes = Annotated[
@@ -36,6 +38,9 @@ class Detections(Labelled):
     `box` is [x1, y1, x2, y2] in the upright original's pixels, clipped to it; a box wholly outside is dropped.
     It reads an `infer` node. For `boxes` and `detr` it finds the two tensors by their names, or takes them as
     `in: {boxes: ..., scores: ...}`.
+
+    With `yunet`, `score` is the product of the model's two scores. OpenCV's FaceDetectorYN gives the square root of
+    that, so square a threshold that comes from there: its 0.9 is `min_score: 0.81`.
     """
 
     format: Literal["yolox", "yolov8", "detr", "yunet", "boxes"]
@@ -63,7 +68,7 @@ class Detections(Labelled):
 
     def bind(self, context: Context) -> Self:
         bound = super().bind(context)
-        bound._chosen_classes(bound.known_names or self._own_names, count=None)
+        self._chosen_classes(bound.known_names or self._own_names, count=None)
         return bound
 
     def contract(self, boxes: Type, scores: Type | None = None, frame: Type | None = None) -> Contract:
@@ -142,25 +147,35 @@ class Detections(Labelled):
 
     def _class_names(self, classes: int) -> Sequence[str]:
         names = self.known_names
-        if self.format == "boxes" and self.background is not False and names and len(names) == classes - 1:
-            return ("background", *names)
-        if self.format == "detr" and len(names) == classes + 1:
+        may_have_background = self.format == "boxes" and self.background is not False
+        # Where the first is blank, the file has left room for the background already.
+        if may_have_background and names and names[0] and len(names) == classes - 1:
+            return names.after_background()
+        if self.format == "detr" and len(names) == classes + 1 and names[0]:
             return names[:-1]
         return self.names_of(classes) or self._own_names
 
     def _chosen_classes(self, names: Sequence[str], count: int | None) -> list[int]:
-        for each in self.classes or ():
-            if isinstance(each, str) and each not in names:
-                advice = did_you_mean(each, set(names)) or "; give `labels`, or use indexes"
-                raise Mismatch(f"`classes` has {each!r}, which is no class's name{advice}")
-            if isinstance(each, int) and count is not None and each >= count:
-                raise Mismatch(f"`classes` has {each}", instead=f"but the model's classes are 0 to {count - 1}")
+        """The indexes of `classes`. Raises Mismatch for one that the model does not have."""
+        for chosen in self.classes or ():
+            if isinstance(chosen, str) and chosen not in names:
+                advice = (
+                    did_you_mean(chosen, set(islice(names, _NAMES_SEARCHED)) - {""})
+                    or "; give `labels`, or use indexes"
+                )
+                raise Mismatch(f"`classes` has {chosen!r}, which is no class's name{advice}")
+            if isinstance(chosen, int) and count is not None and chosen >= count:
+                raise Mismatch(f"`classes` has {chosen}", instead=f"but the model's classes are 0 to {count - 1}")
         wanted = set(self.classes or ())
-        by_name = [index for index, name in enumerate(names) if name in wanted]
-        return by_name + [each for each in wanted if isinstance(each, int)]
+        by_index = [chosen for chosen in wanted if isinstance(chosen, int)]
+        if len(by_index) == len(wanted):
+            return by_index
+        return [index for index, name in enumerate(names) if name in wanted] + by_index
 
 
 def _float_bytes(*given: Type | None) -> int:
-    """Of the type that scores are worked on in."""
-    fields = [each for one in given for each in (one.fields.values() if isinstance(one, RecordType) else [one])]
-    return 8 if any(isinstance(each, TensorType) and each.dtype == "float64" for each in fields) else 4
+    """The size of one number in the type that scores are worked on in."""
+    tensors: list[Type | None] = []
+    for port_type in given:
+        tensors += port_type.fields.values() if isinstance(port_type, RecordType) else [port_type]
+    return 8 if any(isinstance(tensor, TensorType) and tensor.dtype == "float64" for tensor in tensors) else 4

@@ -1,12 +1,15 @@
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import PositiveInt, model_validator
+from pydantic import GetPydanticSchema, PositiveInt, model_validator
 
-from tightrope.nodes.base import Context, Contract, Op, expect
+from tightrope.nodes.base import Context, Contract, Op, RequireRoom, expect
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.spec import Location
 from tightrope.schemas.types import RecordType, TensorType, TextType, Type
@@ -20,6 +23,11 @@ _LONGEST_WORD = 128
 _BYTES_PER_CALL = 512 * KiB
 _BYTES_PER_CHARACTER = 512  # Measured: 170 for emoji, and 410 for a ligature that normalises to 18 letters.
 _BYTES_PER_TOKEN = 128
+# Measured on six published tokenizers: what loading holds for each comma in the file. A unigram model builds a trie.
+_BYTES_PER_ENTRY, _BYTES_PER_UNIGRAM_ENTRY = 400, 700
+
+# A pipeline names a file. Binding the op replaces that with the function that encodes text.
+_FileOrEncoder = Annotated[str | Callable[[str], Any], GetPydanticSchema(lambda _, schema_of: schema_of(Location))]
 
 
 class Tokenize(Op):
@@ -28,15 +36,13 @@ class Tokenize(Op):
     An `infer` node that reads this one takes the fields that its model names. Needs `tightrope[text]`.
     """
 
-    file: Location
+    file: _FileOrEncoder
     """A tokenizer.json, or hf://name/tokenizer.json."""
     max_length: PositiveInt = 512
     """Keep the first tokens, up to this many with the special ones. They must lie within 32 characters for each
     token (8192 at least): the rest of a long text is never read."""
     multiple: PositiveInt | None = None
     """Pad to a multiple of this many tokens. For a model of fixed length, give the same as `max_length`."""
-
-    _encode: Any = None
 
     @model_validator(mode="after")
     def _padding_fits(self) -> Self:
@@ -49,8 +55,11 @@ class Tokenize(Op):
             from tokenizers import Padding, Tokenizer, Truncation
         except ImportError as error:
             raise ValueError("needs tokenizers 1.0 or later; run `pip install 'tightrope[text]'`") from error
+        if not isinstance(self.file, str):
+            return self
         path = context.find(self.file)
         try:
+            _require_room_for(path, context.require_room)
             tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
             own_padding = tokenizer.padding
             compiled = tokenizer.compile()
@@ -64,9 +73,8 @@ class Tokenize(Op):
             own_padding.pad_id if own_padding else compiled.token_to_id("[PAD]") or compiled.token_to_id("<pad>") or 0
         )
         padding = Padding(pad_id=pad_id, pad_to_multiple_of=self.multiple) if self.multiple else None
-        bound = self.model_copy()
-        bound._encode = partial(compiled.encode, truncation=Truncation(self.max_length), padding=padding)
-        return bound
+        encode = partial(compiled.encode, truncation=Truncation(self.max_length), padding=padding)
+        return self.model_copy(update={"file": encode})
 
     def warm(self) -> None:
         self.run("Warm up, caf\u00e9 \u4e16\u754c.")
@@ -88,7 +96,8 @@ class Tokenize(Op):
             start.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start + 1}") from error
-        encoding = self._encode(start)
+        assert callable(self.file), "the op is not bound"
+        encoding = self.file(start)
         if is_cut and (found := sum(encoding.attention_mask)) < self.max_length:
             raise InputError(
                 f"the text's first {len(start)} characters hold only {found} tokens, and no more are read; "
@@ -102,3 +111,17 @@ class Tokenize(Op):
 
     def _bytes_for(self, characters: int) -> int:
         return _BYTES_PER_CALL + _BYTES_PER_CHARACTER * characters + _BYTES_PER_TOKEN * self.max_length
+
+
+def _require_room_for(path: Path, require_room: RequireRoom) -> None:
+    """A loaded tokenizer takes 20 to 40 times the size of its file."""
+    size = commas = 0
+    is_unigram = False
+    with path.open("rb") as file:
+        previous = b""
+        while piece := file.read(64 * KiB):
+            size += len(piece)
+            commas += piece.count(b",")
+            is_unigram |= re.search(rb'"vocab"\s*:\s*\[', previous[-64:] + piece) is not None
+            previous = piece
+    require_room(3 * size + commas * (_BYTES_PER_UNIGRAM_ENTRY if is_unigram else _BYTES_PER_ENTRY), str(path))

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from tightrope.nodes.base import Contract, Lowered, Mismatch, Op
-from tightrope.nodes.labels import Labelled, label_of
+from tightrope.nodes.labels.labelled import Labelled, label_of
 from tightrope.nodes.lowering import cast, constant, is_lowerable, lines
 from tightrope.nodes.tensors import NUMPY_BYTES, best_first, expect_scores, softmax
 from tightrope.schemas.errors import InputError

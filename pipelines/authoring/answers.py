@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 import re
 from contextlib import suppress
@@ -13,7 +12,7 @@ from tightrope.authoring.companions import companion
 from tightrope.authoring.draft import Entry
 from tightrope.nodes.base import Mismatch
 from tightrope.nodes.detection.formats import FORMATS
-from tightrope.nodes.labels import read_labels
+from tightrope.nodes.labels.files import names_in_metadata, read_labels
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
 from tightrope.runtime.models import remote
 from tightrope.schemas.facts import Source
@@ -24,7 +23,6 @@ _LABEL_FILES = ("labels.txt", "classes.txt", "synset.txt", "labels.json", "confi
 _NOT_SCORES = re.compile("embed|feat|pool|hidden", re.IGNORECASE)
 _KEEP_VALUES = {"Reshape", "Flatten", "Squeeze", "Identity", "Cast", "QuantizeLinear", "DequantizeLinear"}
 _GIVE_PROBABILITIES = {"Softmax", "QLinearSoftmax", "Sigmoid", "QLinearSigmoid"}
-_MOST_NAMES_CHARACTERS = 200_000
 
 
 def detector_format(signature: Signature, sides: tuple[int | None, int | None]) -> str | None:
@@ -95,18 +93,10 @@ def _labels(model: str, source: Source, classes: int | None) -> tuple[dict[str, 
     """The node's `labels`, and what to say about them."""
     if source.signature.labels:
         return {}, " The labels come with the model."
-    if len(names := _names_in(source.signature.metadata.get("names", ""))) == classes:
+    if len(names := list(names_in_metadata(source.signature.metadata))) == classes:
         return {"labels": names}, " The labels are from the model's metadata."
     for name in () if model.startswith(remote.HUB) else _LABEL_FILES:
         with suppress(ValueError):
             if (file := companion(model, name)) and len(read_labels(Path(file))) == classes:
                 return {"labels": file}, f" GUESS: {name}, beside the model, has its labels."
     return {}, " For names in place of numbers, add `labels: labels.txt`, a file with one a line."
-
-
-def _names_in(metadata: str) -> list[str]:
-    """Ultralytics writes a Python dict from index to name."""
-    with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
-        table = ast.literal_eval(metadata[:_MOST_NAMES_CHARACTERS])
-        return [str(table[index]) for index in range(len(table))]
-    return []

@@ -74,7 +74,7 @@ def test_a_blank_line_can_stand_for_a_class(tmp_path):
         ("a.txt", None, "No such file"),
         ("a.json", b'["cat",', "not valid JSON"),
         pytest.param("a.json", b"[" * 100_000, "not valid JSON", id="deep"),
-        ("a.json", b'{"cat": 0}', "id2label"),
+        ("a.json", b'{"cat": "dog"}', "id2label"),
         ("a.json", b'{"99999999999": "cat"}', "id2label"),
     ],
 )
