@@ -21,19 +21,24 @@ _MOST_ERROR = 9.99
 
 @dataclass(frozen=True, slots=True)
 class Agreement:
+    """The result of comparing a model's outputs with the original's, over some samples."""
+
     samples: int
     error: float  # For the worst output: the differences' root mean square, over the values' standard deviation.
     same_top: int | None  # For a classifier: the samples whose best class is unchanged.
 
     def _within(self, error: float, top: float) -> bool:
-        return self.error <= error and (self.same_top is None or self.same_top >= top * self.samples - _FLUKES)
+        keeps_best_class = self.same_top is None or self.same_top >= top * self.samples - _FLUKES
+        return self.error <= error and keeps_best_class
 
     @property
     def is_close(self) -> bool:
+        """It is near enough to the original for `fastest` to choose it unasked."""
         return self._within(_CLOSE_ERROR if self.same_top is None else _CLOSE_ERROR_OF_SCORES, _CLOSE_TOP)
 
     @property
     def is_broken(self) -> bool:
+        """It is so far from the original that it is refused even when it is asked for."""
         return not self._within(_BROKEN_ERROR, _BROKEN_TOP)
 
     def __str__(self) -> str:
@@ -43,6 +48,8 @@ class Agreement:
 
 @dataclass(slots=True)
 class _Sums:
+    """Running sums over one output's values, from which its error follows."""
+
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
@@ -72,16 +79,16 @@ class _Sums:
 
 
 def compare(pairs: Iterable[tuple[Tensors, Tensors]], scores: str | None) -> Agreement:
-    """Each pair has the original's outputs first. `scores` names the output that ranks classes, if one does."""
+    """Compare outputs, the original's first in each pair. `scores` names the output that ranks classes, if any."""
     sums: dict[str, _Sums] = defaultdict(_Sums)
     count = same = 0
     for original, other in pairs:
         count += 1
         for name, value in original.items():
             sums[name].add(value, other[name])
-        if scores:
-            same += _best(original[scores]) == _best(other[scores])
-    return Agreement(count, max(each.error for each in sums.values()), same if scores else None)
+        if scores and _best(original[scores]) == _best(other[scores]):
+            same += 1
+    return Agreement(count, max(output.error for output in sums.values()), same if scores else None)
 
 
 def _best(scores: Array) -> int | None:

@@ -16,12 +16,13 @@ from onnx import TensorProto, version_converter
 from tightrope.runtime import cache
 from tightrope.runtime.backends.identity import cpu_identity
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, saving_options, session_options
+from tightrope.runtime.onnx.flow import opset_of
 from tightrope.runtime.onnx.inspect import type_of_output
 from tightrope.runtime.onnx.pieces import Cutter, Span
 from tightrope.runtime.preparing.precision import layers, spool
 from tightrope.runtime.preparing.precision.ranges import Range, watch, widen
 from tightrope.runtime.preparing.precision.stitching import WEIGHTS_FILE, Stitcher
-from tightrope.runtime.system.child import shed_library_pages
+from tightrope.runtime.system.child import is_out_of_memory, shed_library_pages
 from tightrope.runtime.system.memory import trim_heap, usable_cores
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
@@ -33,8 +34,10 @@ _KEPT_APART = {"MatMulAddFusion"}  # The quantiser takes a MatMul in more cases 
 
 
 def _sums_can_overflow() -> bool:
-    """Without VNNI, x86 adds pairs of products in 16 bits, which only 7-bit weights cannot overflow."""
-    return platform.machine().lower() in ("x86_64", "amd64") and not any("VNNI" in each for each in cpu_identity())
+    """Say whether weights must have 7 bits. Without VNNI, x86 adds pairs of products in 16 bits."""
+    return platform.machine().lower() in ("x86_64", "amd64") and not any(
+        "VNNI" in name for name in cpu_identity()
+    )
 
 
 class _Quantiser:
@@ -47,10 +50,11 @@ class _Quantiser:
         self._scratch = scratch
         self._path = scratch / "segment.onnx"
         self._inner = layers.before_a_layer([node for span in spans for node in span.nodes])
-        self._seams: dict[str, Range] = {}  # The tensors that earlier segments left in 8 bits.
+        self._ranges_at_cuts: dict[str, Range] = {}  # The tensors that earlier segments left in 8 bits.
         self._tools: Any = importlib.import_module("onnxruntime.quantization")
 
     def segment(self, span: Span, *, calibrate: bool) -> onnx.ModelProto:
+        """Quantise one span. Its matrix products find their ranges as they run; its convolutions need `calibrate`."""
         self._simplify(span)
         trim_heap(_FREED_BYTES)
         if calibrate and self._samples:
@@ -68,15 +72,12 @@ class _Quantiser:
         return onnx.load(self._path)
 
     def _simplify(self, span: Span) -> None:
-        """Folds constants, and normalisations into their convolutions."""
+        """Fold constants, and fold normalisations into their convolutions."""
         piece = self._cutter.piece(span, self._types)
-        opset = next(each.version for each in piece.model.opset_import if each.domain in ("", "ai.onnx"))
         source = piece.write(self._scratch)
-        if opset < _PER_CHANNEL_OPSET:
-            onnx.save(
-                version_converter.convert_version(onnx.load(source, load_external_data=False), _PER_CHANNEL_OPSET),
-                source,
-            )
+        if 0 < opset_of(piece.model) < _PER_CHANNEL_OPSET:
+            old = onnx.load(source, load_external_data=False)
+            onnx.save(version_converter.convert_version(old, _PER_CHANNEL_OPSET), source)
         options = saving_options("basic", UNPACKED, self._path, "segment.bin")
         session = ort().InferenceSession(
             str(source), options, providers=["CPUExecutionProvider"], disabled_optimizers=_KEPT_APART
@@ -89,9 +90,9 @@ class _Quantiser:
         for index, node in enumerate(graph.node):
             node.name = f"n{index}"
         onnx.save(model, self._path)
-        inputs = {each.name: name for each, name in zip(graph.input, span.inputs, strict=True)}
-        outputs = {each.name: name for each, name in zip(graph.output, span.outputs, strict=True)}
-        given = {own: self._seams[name] for own, name in inputs.items() if name in self._seams}
+        inputs = {value.name: name for value, name in zip(graph.input, span.inputs, strict=True)}
+        outputs = {value.name: name for value, name in zip(graph.output, span.outputs, strict=True)}
+        given = {own: self._ranges_at_cuts[name] for own, name in inputs.items() if name in self._ranges_at_cuts}
         inner = layers.before_a_layer(graph.node, (own for own, name in outputs.items() if name in self._inner))
         chosen = layers.calibrated(graph, given, inner)
         watched = list(dict.fromkeys(name for node in chosen for name in (*layers.operands(node), node.output[0])))
@@ -99,7 +100,8 @@ class _Quantiser:
         for node in chosen:
             if node.op_type in layers.SAME_SCALE:
                 ranges[node.output[0]] = ranges[node.input[0]]
-        self._seams |= {outputs[n.output[0]]: ranges[n.output[0]] for n in chosen if n.output[0] in outputs}
+            if node.output[0] in outputs:
+                self._ranges_at_cuts[outputs[node.output[0]]] = ranges[node.output[0]]
         trim_heap(_FREED_BYTES)
         if chosen:
             self._fix_ranges([node.name for node in chosen], ranges)
@@ -107,11 +109,12 @@ class _Quantiser:
     def _measure(
         self, model: onnx.ModelProto, inputs: Mapping[str, str], span: Span, watched: Sequence[str]
     ) -> Mapping[str, Range]:
-        """It also takes the samples on to the next segment."""
+        """Give the range of each watched tensor over the samples, and take the samples on to the next segment."""
         ranges: dict[str, Range] = {}
         watching = onnx.ModelProto.FromString(model.SerializeToString())
         watch(watching.graph, watched)
-        onnx.save(watching, path := self._scratch / "watching.onnx")
+        path = self._scratch / "watching.onnx"
+        onnx.save(watching, path)
         options = session_options("none", usable_cores(), UNPACKED)
         options.execution_order = ort().ExecutionOrder.PRIORITY_BASED  # As written, so that tensors die early.
         session = cpu_session(str(path), options)
@@ -135,19 +138,19 @@ class _Quantiser:
             tensors_range=tools.TensorsData(tools.CalibrationMethod.MinMax, dict(ranges)),
             nodes_to_quantize=nodes,
             nodes_to_exclude=[],
-            op_types_to_quantize=["Conv", *layers.GLUE],
+            op_types_to_quantize=["Conv", *layers.BETWEEN_LAYERS],
             extra_options={"ForceQuantizeNoInputCheck": True, "DefaultTensorType": TensorProto.FLOAT},
         )
         onnx.save(quantiser.quantize_model(), self._path)
 
 
 def quantise(file: ModelFile, key: str, samples: Sequence[Path], segment_bytes: int, scratch: Path) -> None:
-    """Leaves model.onnx in the cache. Convolutions are quantised only if there are samples."""
+    """Build the cache entry `key`, with the int8 model. Convolutions are quantised only if there are samples."""
     ort()
     logging.disable(logging.WARNING)  # The quantiser gives advice on the root logger.
     cutter = Cutter(file, segment_bytes)
     spans = cutter.spans()
-    with_convolutions = (i for i, span in enumerate(spans) if any(node.op_type == "Conv" for node in span.nodes))
+    with_convolutions = (at for at, span in enumerate(spans) if any(node.op_type == "Conv" for node in span.nodes))
     last_convolution = max(with_convolutions, default=-1)
     tempfile.tempdir = tempfile.mkdtemp(dir=scratch)  # For the quantiser's own files too.
     with cache.building("int8", key, f"{file.label} in int8") as draft:
@@ -160,9 +163,9 @@ def quantise(file: ModelFile, key: str, samples: Sequence[Path], segment_bytes: 
             for index, span in enumerate(spans):
                 try:
                     stitcher.add(quantiser.segment(span, calibrate=index <= last_convolution), span)
-                except OSError:
-                    raise
                 except Exception as error:
+                    if isinstance(error, OSError) or is_out_of_memory(error):
+                        raise
                     raise PipelineError(f"onnxruntime cannot quantise it ({type(error).__name__}: {error})") from None
         model = stitcher.finished()
         if not layers.is_quantised(model.graph):

@@ -14,7 +14,10 @@ Tensors = dict[str, Array]
 
 @dataclass(frozen=True, slots=True)
 class Samples:
-    """One model's inputs. Those for checking come from items that calibration does not see, if there are enough."""
+    """Files with one model's inputs.
+
+    Those for checking come from items that calibration does not see, if there are enough items.
+    """
 
     calibration: tuple[Path, ...]  # Empty if there are only made-up inputs.
     check: tuple[Path, ...]
@@ -22,12 +25,14 @@ class Samples:
 
 
 def read(path: Path) -> Tensors:
+    """Read tensors that `write` left in a file."""
     with path.open("rb") as file:
         tensors: Tensors = pickle.load(file)
     return tensors
 
 
 def write(path: Path, tensors: Mapping[str, Array]) -> Path:
+    """Write tensors to a file, and give its path."""
     with path.open("wb") as file:
         pickle.dump(dict(tensors), file, pickle.HIGHEST_PROTOCOL)
     return path
@@ -36,11 +41,11 @@ def write(path: Path, tensors: Mapping[str, Array]) -> Path:
 def advance(
     paths: Sequence[Path], folder: Path, step: Callable[[Tensors], Tensors], keep: frozenset[str]
 ) -> list[Path]:
-    """Takes every sample through one segment, leaving in `folder` what is still needed after it."""
+    """Take every sample through one segment. Give new files in `folder`, with only the tensors in `keep`."""
 
     def advanced(path: Path) -> Path:
         tensors = read(path)
         tensors |= step(tensors)
-        return write(folder / path.name, {name: each for name, each in tensors.items() if name in keep})
+        return write(folder / path.name, {name: tensor for name, tensor in tensors.items() if name in keep})
 
     return list(map(advanced, paths))
