@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tightrope.schemas.growth import Growth
+from tightrope.schemas.growth import RunSizes as RunSizes
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.types import TensorType
 
@@ -65,6 +67,7 @@ class Probe:
 
     type: TensorType
     value: Any = None
+    fixed_axes: tuple[int, ...] = ()  # Those that the pipeline never varies, though the model may allow it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +99,7 @@ class Segment:
 
 @dataclass(frozen=True, slots=True)
 class Scaling:
-    """What two cores get done, where one gets 1."""
+    """How much two cores get done, where one core gets 1."""
 
     two_threads: float  # Sharing one run.
     two_lanes: float  # Each with a run of its own.
@@ -104,24 +107,16 @@ class Scaling:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Each is None where it could not be timed."""
+    """How a model's speed depends on the way it is run. Each field is None where it could not be timed."""
 
     scaling: Scaling | None = None
     best_batch: int | None = None  # Larger batches were no faster.
 
 
 @dataclass(frozen=True, slots=True)
-class RunSizes:
-    """The bytes that one run of a model is expected to take, for inputs of particular shapes."""
-
-    work_bytes: int  # Its share of the work block.
-    scratch_bytes: tuple[int, ...]  # For each segment: what it takes outside the work block.
-    carry_bytes: tuple[int, ...]  # For each segment: the tensors that are alive after it.
-    output_bytes: Mapping[str, int]  # Empty if the model could not be probed.
-
-
-@dataclass(frozen=True, slots=True)
 class ModelFacts:
+    """What a prepared model takes. Its sizes are for the job's probes, and `sizes_for` gives those for other inputs."""
+
     segments: tuple[Segment, ...]
     work_bytes: int  # The shared work block that one run on the probe needs.
     probe_bytes: int  # The size of the probe's inputs.
@@ -131,13 +126,23 @@ class ModelFacts:
     seconds: float = 0.0  # One run on the probe.
     notes: tuple[str, ...] = ()  # What the plan should say: why it was not cut or mapped, what fell back.
     timing: Timing = Timing()
+    growth: Growth | None = None  # Without it, sizes are taken to grow in proportion to the inputs.
+    probed: Mapping[str, Probe] | None = None  # The inputs that really ran, which may be smaller than the job's.
+    frugal_room_bytes: int | None = None  # The memory that preparing had, if it optimised less for want of more.
 
     @property
     def weight_bytes(self) -> int:
         return sum(segment.weight_bytes for segment in self.segments)
 
+    def with_more_work(self, nbytes: int) -> ModelFacts:
+        """Give these facts with a fixed number of bytes added to the work, for inputs of any size."""
+        growth = self.growth and replace(self.growth, fixed_work_bytes=self.growth.fixed_work_bytes + nbytes)
+        return replace(self, work_bytes=self.work_bytes + nbytes, growth=growth)
+
     def sizes_for(self, inputs: Mapping[str, TensorType]) -> RunSizes:
         """Estimate a run on inputs of these concrete types. Runs are capped, so a low estimate costs only a retry."""
+        if self.growth is not None:
+            return self.growth.sizes_for(inputs)
         fed_bytes = sum(kind.nbytes for kind in inputs.values())
 
         def scaled(nbytes: int) -> int:

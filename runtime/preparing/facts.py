@@ -34,12 +34,21 @@ def cached_facts(backend: Backend, job: Job, digest: str) -> ModelFacts | None:
 
 def prepare(backend: Backend, job: Job, digest: str) -> ModelFacts:
     if not backend.needs_child:
-        return backend.prepare(job)
+        return _prepare_here(type(backend), job)
     doing = f"preparing {job.file.label}"
     if job.file.data is not None:
-        return call_in_child(doing, type(backend).prepare, job)
+        return call_in_child(doing, _prepare_here, type(backend), job)
     _log.info("%s (once; it is kept in the cache)", doing)
-    return _memo(backend, job, digest).compute(doing, type(backend).prepare, job)
+    return _memo(backend, job, digest).compute(doing, _prepare_here, type(backend), job)
+
+
+def _prepare_here(engine: type[Backend], job: Job) -> ModelFacts:
+    ways = engine.preparation_steps(job)
+    if not ways:
+        return engine.prepare(job)
+    from tightrope.runtime.preparing.driver import prepare_with  # It imports onnx, which only a child should.
+
+    return prepare_with(ways)
 
 
 def facts_of(backend: Backend, job: Job, digest: str) -> ModelFacts:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.openvino.engine import core, require_installed
 from tightrope.runtime.backends.openvino.inspect import inspect_ir, is_ir
 from tightrope.runtime.backends.openvino.model import CompiledModel, Recipe
+from tightrope.runtime.backends.steps import Steps
 from tightrope.schemas.errors import EngineError
-from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
+from tightrope.schemas.facts import Job, ModelFile, Segment, Settings
 
 
 class OpenVinoBackend(Backend):
+    """Runs models through OpenVINO, which is imported only when one is prepared or run."""
+
     def __init__(self, device: str) -> None:
         require_installed()
         if device != "cpu":
@@ -34,10 +39,10 @@ class OpenVinoBackend(Backend):
         return inspect_onnx(file)
 
     @classmethod
-    def prepare(cls, job: Job) -> ModelFacts:
-        from tightrope.runtime.backends.openvino.prepare import prepare
+    def preparation_steps(cls, job: Job) -> Sequence[Steps]:
+        from tightrope.runtime.backends.openvino.steps import OpenVinoSteps
 
-        return prepare(job, cls("cpu").identity())
+        return [OpenVinoSteps(job, cls("cpu").identity())]
 
     def identity(self) -> str:
         return cache.key_of(package_identity("openvino"), cpu_identity())

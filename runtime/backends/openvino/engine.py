@@ -8,6 +8,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
+from tightrope.runtime.system.child import allow_reservations
 from tightrope.schemas.errors import EngineError
 
 _CONVERTER = "openvino.tools.ovc"
@@ -29,6 +30,7 @@ def _converter_on_demand(name: str) -> Any:
 def ov() -> Any:
     """Importing openvino imports its converter, which reports that over the network. Only that part is left out."""
     require_installed()
+    allow_reservations()
     if "openvino" in sys.modules:
         return importlib.import_module("openvino")
     sys.modules[_CONVERTER] = None  # type: ignore[assignment]

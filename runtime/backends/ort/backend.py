@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,15 @@ from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
 from tightrope.runtime.backends.ort.options import checked
+from tightrope.runtime.backends.steps import Steps
 from tightrope.schemas.errors import EngineError
-from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Segment, Settings
+from tightrope.schemas.facts import Job, ModelFile, Segment, Settings
 from tightrope.schemas.units import KiB
 
 
 class OrtBackend(Backend):
+    """Runs ONNX models on the CPU, with mapped weights and in the capped arena."""
+
     def __new__(cls, device: str) -> OrtBackend:
         if device == "cpu":
             return super().__new__(cls)
@@ -52,16 +54,13 @@ class OrtBackend(Backend):
         return inspect_onnx(file)
 
     @classmethod
-    def prepare(cls, job: Job) -> ModelFacts:
-        from tightrope.runtime.backends.ort.cpu.prepare import prepare_for_cpu
+    def preparation_steps(cls, job: Job) -> Sequence[Steps]:
+        from tightrope.runtime.backends.ort.cpu.steps import CpuSteps
 
         precision = job.settings.precision
         if precision in ("fp16", "bf16", "int8"):
             raise EngineError(f"onnxruntime cannot run {job.file.label} in {precision} on the CPU; use `original`")
-        facts = prepare_for_cpu(job, cls("cpu").identity())
-        if precision in ("prefer_fp16", "fastest"):
-            return replace(facts, notes=(*facts.notes, f"{precision} fell back to the original precision"))
-        return facts
+        return [CpuSteps(job, cls("cpu").identity())]
 
     def identity(self) -> str:
         machine = (package_identity("onnxruntime"), cpu_identity(), mapping.can_drop_pages())

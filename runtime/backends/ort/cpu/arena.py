@@ -3,6 +3,10 @@
 onnxruntime keeps one registered allocator for the process, and a session holds the one that it was opened under. So
 the arena is process-wide too: its size is the sum of what every runtime has granted, and resizing it closes all
 sessions, which reopen when next run.
+
+It has two chunks, since an arena that grows by parts can take many times its need. The first can never be freed, and
+holds what sessions keep for as long as they are open: a few crumbs, and the weights that some kernels pack there.
+The second is the work block itself.
 """
 
 from __future__ import annotations
@@ -10,22 +14,33 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from tightrope.runtime.backends.base import WorkExceeded
-from tightrope.runtime.backends.ort.engine import TRIVIAL_MODEL, cpu_session, ort, run_options, session_options
+from tightrope.runtime.backends.ort.engine import cpu_session, ort, run_options, session_options
 from tightrope.runtime.system.memory import trim_heap
+from tightrope.schemas.units import GiB, KiB
 
 USE_ARENA = {"session.use_env_allocators": 1}
 _GRAIN = 256
-_MOST_FIRST_GRAINS = 1024
+_MOST_CRUMB_BYTES = 256 * KiB
+_MOST_CHUNK_BYTES = 2 * GiB - _GRAIN  # onnxruntime takes the size of a chunk as a 32-bit integer.
+_ROW_BYTES = 256 * KiB
+# y = Gather(table, rows) on bytes, as ONNX. Running some model is the only way to make an arena grow or shrink.
+_GATHER_MODEL = bytes.fromhex(
+    "08083a450a180a057461626c650a04726f777312017922064761746865721201675a0d0a057461626c6512040a"
+    "0208025a0c0a04726f777312040a02080662090a017912040a02080242040a00100d"
+)
 
 
 def raise_if_full(error: Exception) -> None:
-    if found := re.search(r"(?:smaller than requested bytes of|for requested buffer of size) (\d+)", str(error)):
+    """Raise WorkExceeded if onnxruntime's error says that the arena refused a request."""
+    found = re.search(r"(?:smaller than requested bytes of|for requested buffer of size) (\d+)", str(error))
+    if found:
         raise WorkExceeded(int(found[1])) from None
 
 
@@ -46,74 +61,125 @@ class Arena:
     def _reset(self) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._users = 0
-        self._resizing = 0
-        self._grants: dict[object, int] = {}
+        self._waiting_for_all = 0
+        self._work_grants: dict[object, int] = {}
+        self._weight_grants: dict[object, int] = {}
+        self._work_bytes = 0
         self._session: Any = None
-        self.closers: set[Callable[[], None]] = set()
+        self.closers: set[Callable[[], None]] = set()  # Each closes one open session.
 
     def __enter__(self) -> None:
         with self._changed:
-            while self._resizing:
+            while self._waiting_for_all:
                 self._changed.wait()
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
             self._users -= 1
-            if self._resizing:
+            if self._waiting_for_all:
                 self._changed.notify_all()
 
-    def grant(self, owner: object, nbytes: int) -> None:
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
         with self._changed:
-            self._resizing += 1
+            self._waiting_for_all += 1
             try:
                 self._changed.wait_for(lambda: not self._users)
-                self._grants[owner] = nbytes
-                self._rebuild(sum(self._grants.values()))
+                yield
             finally:
-                self._resizing -= 1
+                self._waiting_for_all -= 1
                 self._changed.notify_all()
 
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Hold the arena with no run in it and no work block, so that what is allocated lands in the first chunk."""
+        with self._alone():
+            self._shrink()
+            try:
+                yield
+            finally:
+                self._take_large_block()
+
+    def grant(self, owner: object, nbytes: int) -> None:
+        """Set the owner's share of the work block. If that fails, the arena is as it was."""
+        self._change(self._work_grants, owner, nbytes)
+
+    def grant_for_weights(self, owner: object, nbytes: int) -> None:
+        """Set the room for the weights that the owner's session packs into the arena."""
+        if nbytes != self._weight_grants.get(owner, 0):
+            self._change(self._weight_grants, owner, nbytes)
+
+    def _change(self, grants: dict[object, int], owner: object, nbytes: int) -> None:
+        with self._alone():
+            before = dict(grants)
+            grants[owner] = nbytes
+            if not nbytes:
+                del grants[owner]
+            try:
+                self._rebuild()
+            except BaseException:
+                grants.clear()
+                grants.update(before)
+                self._rebuild()
+                raise
+
     def withdraw(self, owner: object) -> None:
+        """Forget the owner's share. The block keeps its size until the next grant, so that no session is closed."""
         with self._changed:
-            self._grants.pop(owner, None)
+            self._work_grants.pop(owner, None)
         self.release()
 
-    def _rebuild(self, nbytes: int) -> None:
+    def _rebuild(self) -> None:
         for close in list(self.closers):
             close()
         self._session = None
-        trim_heap(nbytes)
-        nbytes += -nbytes % _GRAIN
-        first = _GRAIN * min(_MOST_FIRST_GRAINS, 1 + nbytes // 16 // _GRAIN)
-        engine = ort()
-        # One chunk, since an arena that grows by parts can take many times its need. The first chunk can never be
-        # freed, so it is just large enough for the crumbs that sessions keep, which would pin the real one. That is the
-        # chunk by which the arena grows after a shrink.
+        trim_heap(self._work_bytes)
+        work_bytes = _rounded(max(1, sum(self._work_grants.values())))
+        crumb_bytes = min(_MOST_CRUMB_BYTES, _rounded(1 + work_bytes // 16))
+        first_bytes = crumb_bytes + sum(map(_rounded, self._weight_grants.values()))
         sizes = {
             "arena_extend_strategy": 0,
-            "initial_chunk_size_bytes": first,
-            "initial_growth_chunk_size_bytes": nbytes,
-            "max_mem": first + nbytes,
+            "initial_chunk_size_bytes": min(first_bytes, _MOST_CHUNK_BYTES),
+            "initial_growth_chunk_size_bytes": min(work_bytes, _MOST_CHUNK_BYTES),  # Its size after a shrink.
+            "max_mem": first_bytes + work_bytes,
             "max_dead_bytes_per_chunk": _GRAIN,
         }
+        engine = ort()
         memory = engine.OrtMemoryInfo("Cpu", engine.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, engine.OrtMemType.DEFAULT)
         engine.create_and_register_allocator(memory, engine.OrtArenaCfg(sizes))
-        # Running some model is the only way to ask an arena to shrink.
-        self._session = cpu_session(TRIVIAL_MODEL, session_options("none", 1, USE_ARENA))
+        self._session = cpu_session(_GATHER_MODEL, session_options("none", 1, USE_ARENA))
+        self._work_bytes = work_bytes
         self._shrink()
+        self._take_large_block()
 
     def _shrink(self) -> None:
         options = run_options()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        self._session.run(None, {"x": np.zeros((), np.float32)}, options)
+        self._session.run(None, {"table": np.zeros((1, 1), np.uint8), "rows": np.zeros(1, np.int32)}, options)
+
+    def _take_large_block(self) -> None:
+        """A chunk of 2 GiB or more can be had only by asking for a tensor of that size.
+
+        Gather allocates its output and then refuses a row that does not exist, so no page of the chunk is touched.
+        """
+        if self._work_bytes > _MOST_CHUNK_BYTES:
+            rows = np.ones(self._work_bytes // _ROW_BYTES, np.int32)
+            with suppress(Exception):
+                self._session.run(None, {"table": np.zeros((1, _ROW_BYTES), np.uint8), "rows": rows}, run_options())
 
     def release(self) -> None:
-        """Free the chunk if no run is in it. The next run gets a new one of the same size."""
+        """Free the work block's pages if no run is in it. The next run gets a new block of the same size."""
         with self._changed:
             if self._session is not None and not self._users:
                 self._shrink()
-        trim_heap(sum(self._grants.values()))
+                if self._work_grants:
+                    self._take_large_block()
+        trim_heap(self._work_bytes)
+
+
+def _rounded(nbytes: int) -> int:
+    return nbytes + -nbytes % _GRAIN
 
 
 ARENA = Arena()

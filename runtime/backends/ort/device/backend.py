@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -15,13 +15,16 @@ from tightrope.runtime.backends.ort.device.connection import Connection, Tensor,
 from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
 from tightrope.runtime.backends.ort.device.providers import provider_for
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
+from tightrope.runtime.backends.steps import Steps
 from tightrope.schemas.errors import EngineError
-from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
+from tightrope.schemas.facts import HOST, Job, ModelFile, Segment, Settings
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.values import Array
 
 
 class OrtDeviceBackend(OrtBackend):
+    """Runs ONNX models through one of onnxruntime's execution providers."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self._provider = provider_for(device)
@@ -43,15 +46,13 @@ class OrtDeviceBackend(OrtBackend):
         self._options = settings.options if self._options is None else self._options
 
     @classmethod
-    def prepare(cls, job: Job) -> ModelFacts:
-        from tightrope.runtime.backends.ort.device.prepare import prepare_for_device
+    def preparation_steps(cls, job: Job) -> Sequence[Steps]:
+        from tightrope.runtime.backends.ort.device.steps import ways_for_device
 
         backend = cls(job.settings.device)
         backend.expect(job.settings)
         try:
-            return prepare_for_device(job, backend.identity(), backend._connection)
-        except cache.CacheError:
-            raise
+            return ways_for_device(job, backend.identity(), backend._connection)
         except EngineError as error:
             raise EngineError(f"{job.file.label}: {error}") from None
 

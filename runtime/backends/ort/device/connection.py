@@ -11,6 +11,7 @@ import numpy as np
 
 from tightrope.runtime.backends.ort.device.providers import Provider
 from tightrope.runtime.backends.ort.engine import TRIVIAL_MODEL, ort, session_options
+from tightrope.runtime.system.child import allow_reservations
 from tightrope.schemas.dtypes import FROM_ONNX
 from tightrope.schemas.errors import EngineError, InputError, TightropeError
 from tightrope.schemas.types import TensorType, plain_shape
@@ -114,6 +115,8 @@ class Connection:
 
 
 def connect(provider: Provider, options: Mapping[str, Any]) -> Connection:
+    """Give the process's one connection to the provider's device, reaching that the first time."""
+    allow_reservations()
     with _connecting:
         if provider.device not in _connections:
             _connections[provider.device] = Connection(provider, options)

@@ -1,0 +1,201 @@
+"""Works out how a prepared model's memory grows with its inputs.
+
+Sizes are derived from shapes wherever the engine can trace a run, which takes no memory however large the input is.
+Where values decide a size, or there is no trace, they are fitted to a few small real runs. Last, the work is checked
+against the real run of the probe, and raised if that took more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from tightrope.runtime.backends.steps import OptimisedPart, Steps
+from tightrope.runtime.preparing.formulas import Polynomial, added, dominant, fit, work_formula
+from tightrope.runtime.preparing.passes import RealPass, TracedPass, trace_pass
+from tightrope.runtime.preparing.probes import AxisGuess, Sizes
+from tightrope.schemas.growth import Formula, Growth
+from tightrope.schemas.types import TensorType
+from tightrope.schemas.units import KiB, MiB
+
+Pass = TypeVar("Pass", TracedPass, RealPass)
+
+# How far growth may be from a whole power and still count as it. Padding blurs shapes, and a search blurs real runs.
+_SHAPE_TOLERANCE, _RUN_TOLERANCE = 0.12, 0.3
+_TELLING_WORK_BYTES = 2 * MiB  # What a smaller run takes beyond its trace is mostly fixed, so it is not scaled.
+_FIXED_WORK_BYTES = 256 * KiB
+_UNMEASURED_BYTES = 8 * MiB
+
+
+@dataclass(frozen=True, slots=True)
+class _Samples(Generic[Pass]):
+    """A pass at the point `base`, and one with each axis doubled, or None where that could not be made."""
+
+    guess: AxisGuess
+    base: Sizes
+    at_base: Pass
+    doubled: Sequence[Pass | None]
+    tolerance: float
+
+    @property
+    def missing_sides(self) -> int:
+        return sum(seen is None and axis.is_side for axis, seen in zip(self.guess.axes, self.doubled, strict=True))
+
+    def fit(self, size_in: Callable[[Pass], int]) -> Polynomial:
+        doubled = [None if seen is None else size_in(seen) for seen in self.doubled]
+        return fit(size_in(self.at_base), doubled, self.base, self.tolerance)
+
+    def tensors(self, names: Iterable[str]) -> Polynomial:
+        return added(self._tensor(name) for name in sorted(names) if name in self.at_base.types)
+
+    def _tensor(self, name: str) -> Polynomial:
+        return self.fit(lambda seen: _known_bytes(seen.types[name]))
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """The formulas, and whether every size in them follows from shapes."""
+
+    growth: Growth
+    is_derived: bool
+
+
+def find_growth(
+    steps: Steps, parts: Sequence[OptimisedPart], guesses: Sequence[AxisGuess], probe: RealPass | None
+) -> Findings:
+    """Give formulas for the parts. `probe` is the pass in which they all ran, if there was one."""
+    traced = _traced_samples(steps, parts, guesses)
+    guess = traced.guess if traced else guesses[0]
+    is_derived = traced is not None and traced.at_base.is_complete
+    ran = None
+    if probe is not None:
+        ran = _real_samples(steps, parts, guess, probe, may_run_more=not is_derived)
+    sources: list[_Samples[TracedPass] | _Samples[RealPass]] = []
+    work: list[Formula] = []
+    if traced:
+        sources.append(traced)
+        work += _traced_work(traced)
+    if ran and not is_derived:
+        sources.append(ran)
+        work.append(Formula((ran.fit(lambda seen: seen.work_bytes),)))
+
+    def tensors(names: Iterable[str]) -> Formula:
+        return Formula(tuple(samples.tensors(names) for samples in sources))
+
+    def scratch(index: int) -> Formula:
+        if ran:
+            return Formula((ran.fit(lambda seen: seen.segments[index].scratch_bytes),))
+        return Formula() if steps.has_work_block else Formula((((_UNMEASURED_BYTES, ()),),))
+
+    knows_outputs = is_derived or ran is not None
+    growth = Growth(
+        guess.formula_axes(),
+        tuple(work),
+        tuple(scratch(index) for index in range(len(parts))),
+        tuple(tensors(optimised.part.alive_after) for optimised in parts),
+        {name: tensors([name]) for name in sorted(parts[-1].part.model_outputs) if knows_outputs},
+    )
+    if steps.has_work_block:
+        growth = replace(growth, fixed_work_bytes=_FIXED_WORK_BYTES if knows_outputs else _UNMEASURED_BYTES)
+    return Findings(_raised_to(probe, growth, parts) if probe else growth, is_derived)
+
+
+def _known_bytes(kind: TensorType) -> int:
+    return kind.nbytes if kind.is_concrete else 0
+
+
+def _doubled(sizes: Sizes, axis: int) -> Sizes:
+    return (*sizes[:axis], 2 * sizes[axis], *sizes[axis + 1 :])
+
+
+def _traced_samples(
+    steps: Steps, parts: Sequence[OptimisedPart], guesses: Sequence[AxisGuess]
+) -> _Samples[TracedPass] | None:
+    """Find a point at which the model takes each side doubled, or else the one at which it takes most."""
+    best: _Samples[TracedPass] | None = None
+    for guess in guesses:
+        for base in dict.fromkeys(guess.ample_sizes()):
+            at_base = trace_pass(steps, parts, guess.probes_at(base))
+            if at_base is None:
+                continue
+            doubled = [trace_pass(steps, parts, guess.probes_at(_doubled(base, axis))) for axis in range(len(base))]
+            samples = _Samples(guess, base, at_base, doubled, _SHAPE_TOLERANCE)
+            if not samples.missing_sides:
+                return samples
+            if best is None or samples.missing_sides < best.missing_sides:
+                best = samples
+    return best
+
+
+def _traced_work(samples: _Samples[TracedPass]) -> tuple[Formula, ...]:
+    scaled = [axis.is_side for axis in samples.guess.axes]
+    if not any(scaled):
+        scaled = [axis.is_batch for axis in samples.guess.axes]
+
+    def size_of(part: int, index: int) -> Polynomial:
+        return samples.fit(lambda seen: seen.allocations[part][index].nbytes)
+
+    formulas = []
+    for part, allocations in enumerate(samples.at_base.allocations):
+        sizes = [size_of(part, index) for index in range(len(allocations))]
+        formulas.append(work_formula(allocations, sizes, samples.base, scaled))
+    return dominant(formulas, samples.base, scaled)
+
+
+def _real_samples(
+    steps: Steps, parts: Sequence[OptimisedPart], guess: AxisGuess, probe: RealPass, *, may_run_more: bool
+) -> _Samples[RealPass]:
+    """Run the model with each side doubled, from the probe if that leaves room, or else from half of it."""
+    assert probe.probes is not None
+    base = tuple(max(1, size) for size in guess.sizes_in(probe.probes))
+    only_probe = _Samples(guess, base, probe, [None] * len(base), _RUN_TOLERANCE)
+    if not may_run_more or not only_probe.missing_sides:
+        return only_probe
+
+    def run_at(sizes: Sizes) -> RealPass | None:
+        seen = RealPass(steps, guess.probes_at(sizes), probe.most_work_bytes).finish(parts)
+        return seen if seen.has_run else None
+
+    def around(point: Sizes, at_point: RealPass) -> _Samples[RealPass]:
+        doubled = [run_at(_doubled(point, index)) if axis.is_side else None for index, axis in enumerate(guess.axes)]
+        return _Samples(guess, point, at_point, doubled, _RUN_TOLERANCE)
+
+    taken = probe.work_bytes + max(segment.scratch_bytes for segment in probe.segments)
+    samples = around(base, probe) if 3 * taken <= probe.most_work_bytes else only_probe
+    if samples.missing_sides:
+        half = tuple(max(1, size // 2) if axis.is_side else size for axis, size in zip(guess.axes, base, strict=True))
+        at_half = run_at(half)
+        if at_half is not None:
+            return min(samples, around(half, at_half), key=lambda found: found.missing_sides)
+    return samples
+
+
+def _raised_to(probe: RealPass, growth: Growth, parts: Sequence[OptimisedPart]) -> Growth:
+    """Raise any formula that gives less for the probe than its real run took."""
+    expected = growth.sizes_for(probe.types)
+    growing_work = expected.work_bytes - growth.fixed_work_bytes
+    missing_work = max(0, probe.work_bytes - expected.work_bytes)
+    if growing_work >= _TELLING_WORK_BYTES:
+        growth = replace(growth, work_factor=1 + missing_work / growing_work)
+    else:
+        growth = replace(growth, fixed_work_bytes=growth.fixed_work_bytes + missing_work)
+    carry = [
+        _at_least(formula, nbytes, _total_bytes(probe.types, optimised.part.alive_after))
+        for formula, nbytes, optimised in zip(growth.carry, expected.carry_bytes, parts, strict=True)
+    ]
+    outputs = {
+        name: _at_least(formula, expected.output_bytes[name], probe.types[name].nbytes)
+        for name, formula in growth.outputs.items()
+    }
+    return replace(growth, carry=tuple(carry), outputs=outputs)
+
+
+def _total_bytes(types: Mapping[str, TensorType], names: Iterable[str]) -> int:
+    return sum(types[name].nbytes for name in names if name in types)
+
+
+def _at_least(formula: Formula, expected: int, seen: int) -> Formula:
+    if seen <= expected:
+        return formula
+    return Formula(tuple((*polynomial, (seen - expected, ())) for polynomial in formula.polynomials))
