@@ -9,11 +9,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tightrope.budget import Runtime as Runtime
     from tightrope.nodes.base import Contract as Contract
     from tightrope.nodes.base import Op as Op
     from tightrope.pipeline import Pipeline as Pipeline
     from tightrope.runtime.build_graph import signature as signature
+    from tightrope.runtime.runtime import Runtime as Runtime
     from tightrope.schemas.device_tensor import DeviceTensor as DeviceTensor
     from tightrope.schemas.errors import BudgetError as BudgetError
     from tightrope.schemas.errors import Busy as Busy
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "runtime.build_graph": ("signature",),
-    "budget": ("Runtime",),
+    "runtime.runtime": ("Runtime",),
     "pipeline": ("Pipeline",),
     "nodes.base": ("Contract", "Op"),
     "schemas.device_tensor": ("DeviceTensor",),

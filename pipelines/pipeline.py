@@ -1,36 +1,34 @@
-"""The front door: a plan on a runtime."""
+"""Pipeline and Stream: what a program holds. They are a thin facade over a pipeline that is loaded on a runtime."""
 
 from __future__ import annotations
 
-import copy
 import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
-from tightrope.budget import Memory, Runtime, by_place
 from tightrope.loading import load
-from tightrope.precision import with_precisions
-from tightrope.runtime import cache
-from tightrope.runtime.build_graph import Files, check, documents_in
-from tightrope.runtime.execution.runtime import Core
+from tightrope.runtime.compile import Folder
+from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.stats import Stats
-from tightrope.runtime.execution.task import StreamState, Task
-from tightrope.runtime.graph.steps import Graph
-from tightrope.runtime.planning.place import ModelDefaults
-from tightrope.runtime.system.memory import resident_bytes
+from tightrope.runtime.execution.streams import default_stream, open_stream
+from tightrope.runtime.execution.task import Task
+from tightrope.runtime.fingerprint import fingerprint_of
+from tightrope.runtime.graph.devices import ModelDefaults
+from tightrope.runtime.memory.floor import take_reading
+from tightrope.runtime.runtime import Memory, Runtime, by_place
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import PipelineError, did_you_mean
 from tightrope.schemas.spec import InputSpec, PipelineSpec, Precision
 from tightrope.submitting import Submitter
+from tightrope.view import PipelineView
 
 if TYPE_CHECKING:
     from tightrope.reports.plan import PlanReport
 
 Spec = str | os.PathLike[str] | Mapping[str, Any] | PipelineSpec
-Folder = str | os.PathLike[str] | None
 
 
 class Pipeline(Submitter):
@@ -43,7 +41,7 @@ class Pipeline(Submitter):
 
     def __init__(
         self,
-        spec: Spec | Document,
+        spec: Spec | Document | LoadedPipeline,
         *,
         memory: Memory = None,
         device: str | None = None,
@@ -56,114 +54,85 @@ class Pipeline(Submitter):
     ) -> None:
         if runtime is not None and (memory is not None or max_pending is not None):
             raise PipelineError("pipelines on a runtime share its `memory` and `max_pending`, so give those to it")
-        if precision is not None and precision not in get_args(Precision):
-            raise PipelineError(f"there is no precision {precision!r}{did_you_mean(precision, get_args(Precision))}")
-        if threads is not None and not (isinstance(threads, int) and threads > 0):
-            raise PipelineError(f"`threads` must be a whole number above 0, not {threads!r}")
-        before = runtime._core.outside_bytes() if runtime else resident_bytes()
-        graph = self._checked(spec if isinstance(spec, Document) else load(spec, set))
-        limits: dict[str, Any] = {} if max_pending is None else {"max_pending": max_pending}
-        core = (runtime or Runtime(self._document.spec.memory | by_place(memory), **limits))._core
-        try:
-            _fit({self: graph}, core, ModelDefaults(device, precision, threads), calibrate, before)
-        except BaseException:
-            if runtime is None:
-                core.close()
-            raise
-        self._begin(owns_runtime=runtime is None)
-
-    def _checked(self, document: Document) -> Graph:
-        self._document, self._files = document, Files()
-        return check(document, self._files)
-
-    def _content(self) -> tuple[object, object]:
-        specs = [_content_of(each.spec) for each in documents_in(self._document)]
-        return specs, [cache.digest_of(path) for path in self._files.found if path.is_file()]
-
-    def _begin(self, *, owns_runtime: bool) -> None:
-        core, program = self._core, self._program
-        self._state = StreamState() if program.plan.graph.states else None
-        self._close = core.close if owns_runtime else lambda: core.remove(program)
-        self._finalizer = weakref.finalize(self, _on_another_thread, self._close)
-        self._finalizer.atexit = False
+        defaults = _model_defaults(device, precision, threads)
+        owns_runtime = runtime is None
+        if isinstance(spec, LoadedPipeline):
+            assert runtime is not None
+            loaded = spec
+        elif runtime is not None:
+            (loaded,) = runtime.add([_document(spec, set)], defaults, calibrate)
+        else:
+            before = take_reading()  # The libraries that read the file are a part of what Tightrope adds.
+            document = _document(spec, set)
+            limits: dict[str, Any] = {} if max_pending is None else {"max_pending": max_pending}
+            runtime = Runtime(document.spec.memory | by_place(memory), **limits)
+            try:
+                (loaded,) = runtime.add([document], defaults, calibrate, before)
+            except BaseException:
+                runtime.close()
+                raise
+        super().__init__(runtime, loaded, default_stream(loaded.graph, runtime.manager))
+        self._view = PipelineView(runtime, loaded)
+        self._close = runtime.close if owns_runtime else partial(runtime.remove, loaded)
+        self._finalizer = _finalizer(self, self._close)
 
     @classmethod
     def load(cls, source: Spec, **options: Any) -> Pipeline:
-        """From a file, or a built-in's name. It takes the same options as the class."""
+        """Load a pipeline from a file, or by a built-in's name. It takes the same options as the class."""
         return cls(source, **options)
 
     @property
     def inputs(self) -> Mapping[str, InputSpec]:
-        return self._document.spec.inputs
+        """These are the pipeline's inputs as its spec states them, by name."""
+        return self._loaded.document.spec.inputs
 
     @property
     def stateful(self) -> bool:
-        return self._state is not None
+        """The pipeline has `state`, so an item's answer may depend on the items before it."""
+        return bool(self._loaded.graph.states)
 
     def stream(self) -> Stream:
-        """The same pipeline with a state of its own. The pipeline's own methods use a default stream."""
-        return Stream(self)
+        """Open a stream, which has a state of its own and runs its items in order.
+
+        The pipeline's own methods use a default stream. Raises BudgetError if there is no room for the state.
+        """
+        return Stream(self._runtime, self._loaded, self)
 
     def plan(self) -> PlanReport:
-        """Each step with what it loads and unloads, and `peak_bytes` and `smallest_bytes` by place. Print it."""
+        """Describe each step with what it loads and unloads, and `peak_bytes` and `smallest_bytes` by place.
+
+        The report can be printed. Making it prepares nothing.
+        """
         from tightrope.reports.plan import report
 
-        return report(self._document.name, self._program, self._core.smallest())
+        return report(self._view, may_prepare=False)
 
     def stats(self) -> Stats:
-        with self._program.lock:
-            stats = copy.deepcopy(self._program.stats)
-        stats.peak_bytes = {place: pool.peak for place, pool in self._core.pools.items()}
+        """Give a copy of the counts and times of all that the pipeline has done so far."""
+        stats = self._loaded.stats()
+        stats.peak_bytes = {place: pool.peak for place, pool in self._runtime.manager.pools.items()}
         return stats
 
     def fingerprint(self) -> str:
-        """Changes when the answers might: with the pipeline, its files, its models or their precision."""
-        precisions = {model: facts.precision for model, facts in self._program.plan.priced.facts.items()}
-        return cache.key_of(*self._content(), self._core.digests(self._program), precisions)
+        """Give text that changes when the answers might: with the pipeline, its files, models or precision."""
+        return fingerprint_of(self._loaded.document, self._loaded.graph)
 
     def close(self) -> None:
         """Cancel what is pending, stop what is running, and free the models. It is safe to repeat."""
+        if self._runtime.scheduler.is_in_a_window():
+            self._runtime.check_can_wait()
         self._finalizer.detach()
         self._close()
 
 
-def load_together(
-    documents: Sequence[Document], runtime: Runtime, defaults: ModelDefaults, calibrate: Folder
-) -> list[Pipeline]:
-    """Fitted into the runtime's budget at once."""
-    before, pipelines = runtime._core.outside_bytes(), [Pipeline.__new__(Pipeline) for _ in documents]
-    graphs = {each: each._checked(document) for each, document in zip(pipelines, documents, strict=True)}
-    _fit(graphs, runtime._core, defaults, calibrate, before)
-    for pipeline in pipelines:
-        pipeline._begin(owns_runtime=False)
-    return pipelines
-
-
-def _fit(
-    graphs: Mapping[Pipeline, Graph], core: Core, defaults: ModelDefaults, calibrate: Folder, outside_before: int
-) -> None:
-    settled = []
-    for pipeline, graph in graphs.items():
-        own = replace(defaults, devices=pipeline._document.spec.devices, folder=pipeline._document.folder)
-        settled.append((with_precisions(graph, own, calibrate, core, pipeline.inputs, pipeline._content), own))
-    for pipeline, program in zip(graphs, core.add(settled, outside_before), strict=True):
-        pipeline._core, pipeline._program = core, program
-
-
 class Stream(Submitter):
-    """Its items run one at a time, in the order given. One that fails leaves the state as it was."""
+    """A stream's items run one at a time, in the order given. One that fails leaves the state as it was."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._core, self._program = pipeline._core, pipeline._program
-        self._state = StreamState() if pipeline.stateful else None
-        graph = self._program.plan.graph
-        loans = [(self._core.pools[graph.place_of(each.slot)], each.type.nbytes) for each in graph.states]
-        for pool, nbytes in loans:
-            pool.lend(nbytes, insist=True)
-        self._repay: Callable[[], object] = lambda: [pool.lend(-nbytes) for pool, nbytes in loans]
-        self._finalizer = weakref.finalize(self, _on_another_thread, self._repay)
-        self._finalizer.atexit = False
+    def __init__(self, runtime: Runtime, loaded: LoadedPipeline, pipeline: Pipeline) -> None:
+        state = open_stream(loaded.bound, runtime.manager, may_wait=not runtime.scheduler.is_in_a_window())
+        super().__init__(runtime, loaded, state)
+        self._pipeline = pipeline  # A pipeline that nothing refers to is closed.
+        self._finalizer = _finalizer(self, state.close)
 
     def _task(self, item: Any, priority: int = 0) -> Task:
         if not self._finalizer.alive:
@@ -171,18 +140,43 @@ class Stream(Submitter):
         return super()._task(item, priority)
 
     def close(self) -> None:
-        """Items already submitted still finish."""
-        if self._finalizer.detach():
-            self._repay()
-            self._state = None
+        """Free the stream's state. Items that were submitted already still finish."""
+        state, self._state = self._state, None
+        if self._finalizer.detach() and state:
+            state.close()
 
 
-def _on_another_thread(clean_up: Callable[[], object]) -> None:
-    # The collector may strike on any thread, even one that holds the locks needed.
-    threading.Thread(target=clean_up, daemon=True).start()
+def view_of(pipeline: Pipeline) -> PipelineView:
+    """Give the read-only view that reports and servers use. It is not part of the public interface."""
+    return pipeline._view
 
 
-def _content_of(spec: PipelineSpec) -> object:
-    """Only what was stated, so that a later release's new defaults do not change it. Models count by their digests."""
-    unimportant: dict[str, Any] = {"memory": True, "devices": True, "models": {"__all__": {"path", "data", "variant"}}}
-    return list(spec.nodes), spec.model_dump(exclude=unimportant, exclude_defaults=True, by_alias=True)
+def load_together(
+    documents: Sequence[Document], runtime: Runtime, defaults: ModelDefaults, calibrate: Folder
+) -> list[Pipeline]:
+    """Fit several pipelines into a runtime's budget at once, so that a refusal names one figure for all."""
+    return [Pipeline(loaded, runtime=runtime) for loaded in runtime.add(documents, defaults, calibrate)]
+
+
+def _document(spec: Spec | Document, overrides: Mapping[str, Any] | None) -> Document:
+    return spec if isinstance(spec, Document) else load(spec, overrides)
+
+
+def _model_defaults(device: str | None, precision: Precision | None, threads: int | None) -> ModelDefaults:
+    if precision is not None and precision not in get_args(Precision):
+        raise PipelineError(f"there is no precision {precision!r}{did_you_mean(precision, get_args(Precision))}")
+    if threads is not None and not (isinstance(threads, int) and threads > 0):
+        raise PipelineError(f"`threads` must be a whole number above 0, not {threads!r}")
+    return ModelDefaults(device, precision, threads)
+
+
+def _finalizer(owner: object, clean_up: Callable[[], object]) -> weakref.finalize[Any, Any]:
+    """Arrange for `clean_up` to run when nothing refers to `owner` any more."""
+
+    def on_another_thread() -> None:
+        # The collector may strike on any thread, even one that holds the locks that cleaning up needs.
+        threading.Thread(target=clean_up, daemon=True).start()
+
+    finalizer = weakref.finalize(owner, on_another_thread)
+    finalizer.atexit = False
+    return finalizer

@@ -11,9 +11,8 @@ from typing import Any, Literal, Self, overload
 from tightrope import buffers
 from tightrope.runtime.execution.feeding import Feed
 from tightrope.runtime.execution.loaded import LoadedPipeline
-from tightrope.runtime.execution.runtime import Core
-from tightrope.runtime.execution.scheduler import is_in_a_window
 from tightrope.runtime.execution.task import StreamState, Task
+from tightrope.runtime.runtime import Runtime
 from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import InputError, PipelineError, TightropeError, did_you_mean
 from tightrope.schemas.facts import HOST
@@ -21,13 +20,14 @@ from tightrope.schemas.values import Array, Record, size_of
 
 
 class Submitted(Future[Record]):
-    """It stays pending while it runs, so that `cancel` can stop running work too."""
+    """The future of a submitted item. It stays pending while the item runs, so that `cancel` can stop running work."""
 
     def __init__(self, tag: Any) -> None:
         super().__init__()
         self.tag = tag
 
-    def settle(self, task: Task) -> None:
+    def take_outcome(self, task: Task) -> None:
+        """Finish with the task's result or error."""
         with suppress(InvalidStateError):  # It was cancelled meanwhile.
             if isinstance(task.error, CancelledError):
                 self.cancel()
@@ -40,30 +40,13 @@ class Submitted(Future[Record]):
 
 
 class Submitter:
-    _core: Core
-    _program: LoadedPipeline
-    _state: StreamState | None
+    """The methods that a pipeline and a stream share. Items go to the stream `state`, if there is one."""
 
-    def _task(self, item: Any, priority: int = 0) -> Task:
-        names = self._program.plan.graph.inputs
-        if isinstance(item, Mapping):
-            for name in item.keys() - names.keys():
-                raise InputError(f"there is no input {name!r}{did_you_mean(str(name), names)}")
-            if missing := [name for name in names if name not in item]:
-                raise InputError(f"no value was given for the input {missing[0]!r}")
-            inputs = dict(item)
-        elif len(names) == 1:
-            inputs = dict.fromkeys(names, item)
-        else:
-            raise InputError(f"the pipeline has several inputs, so give a mapping with the keys {', '.join(names)}")
-        if self._program.plan.graph.places:
-            inputs = {name: buffers.borrowed(self._program, value) for name, value in inputs.items()}
-        return Task(self._program, inputs, stream=self._state, priority=priority, owner=self)
-
-    def _check_can_wait(self) -> None:
-        self._core.check_process()
-        if is_in_a_window(self._core.scheduler):
-            raise PipelineError("a node cannot wait for its own runtime; include the other pipeline by `op: pipeline`")
+    def __init__(self, runtime: Runtime, loaded: LoadedPipeline, state: StreamState | None) -> None:
+        self._runtime = runtime
+        self._loaded = loaded
+        self._state = state
+        self._outputs = buffers.OutputBuffers(loaded.graph, runtime.manager)
 
     def run(
         self, item: Any, *, out: Mapping[str, Any] | Any = None, on_device: bool | Collection[str] = False
@@ -72,13 +55,14 @@ class Submitter:
 
         `on_device` names outputs to leave where they are made, as `DeviceTensor`s; True is all that a device makes.
         """
-        self._check_can_wait()
-        given = {} if out is None else buffers.checked(self._program, out)
-        task, scheduler = self._task(item), self._core.scheduler
+        self._runtime.check_can_wait()
+        given = {} if out is None else self._outputs.checked(out)
+        task, scheduler = self._task(item), self._runtime.scheduler
         if on_device or given:
-            task.on_device = buffers.staying(self._program, on_device, given)
+            task.on_device = self._outputs.staying_on_device(on_device, given)
         try:
-            if not (self._program.is_quick and scheduler.run_here(task)):
+            # Waking a lane can take longer than a quick pipeline does.
+            if not (self._loaded.is_quick and scheduler.run_here(task)):
                 scheduler.submit([task])
             task.wait()
         except BaseException:
@@ -89,8 +73,8 @@ class Submitter:
         return Record(buffers.filled(given, task.outputs) if given else task.outputs)
 
     def empty(self, name: str, shape: Sequence[int] | None = None) -> Array | DeviceTensor:
-        """A buffer for `out`, in the place where that output is made. `shape` is for one whose shape varies."""
-        return buffers.empty(self._program, name, shape)
+        """Make a buffer for `out`, in the place where that output is made. `shape` is for one whose shape varies."""
+        return self._outputs.empty(name, shape)
 
     @overload
     def map(self, items: Iterable[Any], *, errors: Literal["raise"] = "raise") -> Iterator[Record]: ...
@@ -99,7 +83,7 @@ class Submitter:
     def map(self, items: Iterable[Any], *, errors: Literal["return"]) -> Iterator[Record | TightropeError]: ...
 
     def map(self, items: Iterable[Any], *, errors: str = "raise") -> Iterator[Record | TightropeError]:
-        """Results in order, with several items under way. With `errors="return"` a bad item gives its error.
+        """Give results in order, with several items under way. With `errors="return"` a bad item gives its error.
 
         A generator is read on a thread of its own, a bounded way ahead.
         """
@@ -107,20 +91,20 @@ class Submitter:
             raise PipelineError(f"`errors` must be 'raise' or 'return', not {errors!r}")
         if isinstance(items, str | bytes | os.PathLike | Mapping):
             raise InputError("`map` takes several items, such as a list; use `run` for one")
-        self._check_can_wait()
-        return self._mapped(items, errors == "return")
+        self._runtime.check_can_wait()
+        return self._mapped(items, returns_errors=errors == "return")
 
-    def _mapped(self, items: Iterable[Any], returns_errors: bool) -> Iterator[Record | TightropeError]:
-        feed = Feed(self._program, self._core.scheduler, self._core.pools[HOST], self._task)
-        with closing(feed.results(items)) as results:
-            for done in results:
-                error = done.error if isinstance(done, Task) else done
-                if isinstance(done, Task) and error is None:
-                    yield Record(done.outputs)
-                elif returns_errors and isinstance(error, TightropeError):
-                    yield error
-                elif error is not None:
-                    raise _reported(error)
+    def _mapped(self, items: Iterable[Any], *, returns_errors: bool) -> Iterator[Record | TightropeError]:
+        feed = Feed(self._loaded, self._runtime.scheduler, self._runtime.manager.pools[HOST], self._task)
+        with closing(feed.results(items)) as tasks:
+            for task in tasks:
+                if task.error is None:
+                    yield Record(task.outputs)
+                elif returns_errors and isinstance(task.error, TightropeError):
+                    yield task.error
+                else:
+                    raise _reported(task.error)
+                del task  # Its result is no longer counted, so it must not be kept while the next is awaited.
 
     def submit(
         self,
@@ -134,26 +118,21 @@ class Submitter:
 
         The future's `cancel` stops running work too, and its `tag` is this one. Raises `Busy` if the queue is full.
         """
-        core = self._core
-        core.check_process()
-        task, future = self._task(item, priority), Submitted(tag)
-        task.nbytes = sum(map(size_of, task.inputs.values()))
+        task, future, scheduler = self._task(item, priority), Submitted(tag), self._runtime.scheduler
+        task.input_bytes = sum(map(size_of, task.inputs.values()))
+        self._runtime.submit(task, future.take_outcome)
 
-        def settle_elsewhere(done: Task) -> None:
-            try:
-                core.completions.submit(future.settle, done)  # A slow callback must not hold up a lane.
-            except RuntimeError:  # The interpreter is closing down.
-                future.settle(done)
+        def stop_if_cancelled(done: Future[Record]) -> None:
+            if done.cancelled():
+                scheduler.cancel(task)
 
-        task.on_done = settle_elsewhere
-        core.scheduler.submit([task], bounded=True)
-        future.add_done_callback(lambda done: core.scheduler.cancel(task) if done.cancelled() else None)
+        future.add_done_callback(stop_if_cancelled)
         if callback:
             future.add_done_callback(callback)
         return future
 
     async def arun(self, item: Any, *, priority: int = 0) -> Record:
-        """`run` for asyncio. Cancelling the awaiting task cancels the work."""
+        """Run one item, for asyncio. Cancelling the awaiting task cancels the work."""
         import asyncio
 
         return await asyncio.wrap_future(self.submit(item, priority=priority))
@@ -166,6 +145,25 @@ class Submitter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _task(self, item: Any, priority: int = 0) -> Task:
+        graph = self._loaded.graph
+        inputs = _by_input_name(item, graph.inputs)
+        if graph.places:
+            inputs = {name: self._outputs.borrowed(value) for name, value in inputs.items()}
+        return Task(self._loaded, inputs, stream=self._state, priority=priority, owner=self)
+
+
+def _by_input_name(item: Any, names: Collection[str]) -> dict[str, Any]:
+    if not isinstance(item, Mapping):
+        if len(names) > 1:
+            raise InputError(f"the pipeline has several inputs, so give a mapping with the keys {', '.join(names)}")
+        return dict.fromkeys(names, item)
+    if unknown := [name for name in item if name not in names]:
+        raise InputError(f"there is no input {unknown[0]!r}{did_you_mean(str(unknown[0]), names)}")
+    if missing := [name for name in names if name not in item]:
+        raise InputError(f"no value was given for the input {missing[0]!r}")
+    return dict(item)
 
 
 def _reported(error: BaseException) -> BaseException:

@@ -11,7 +11,10 @@ from tightrope.schemas.values import Array, Typed
 
 
 class DeviceTensor(Typed):
-    """It can be a pipeline's input or `out`. `numpy()` copies it to the host; DLPack shares it, if the device can."""
+    """A tensor in a device's memory, which can be a pipeline's input or `out`.
+
+    `numpy()` copies it to the host, and DLPack shares it if the device can.
+    """
 
     __slots__ = ("_backend", "_held")
 
@@ -57,3 +60,8 @@ class DeviceTensor(Typed):
 
     def __repr__(self) -> str:
         return f"DeviceTensor({self.type} on {self.place})"
+
+
+def parts_of(tensor: DeviceTensor) -> tuple[Any, Any]:
+    """Give the backend that holds the tensor, and that backend's own object for it."""
+    return tensor._backend, tensor._held

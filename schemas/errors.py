@@ -22,7 +22,10 @@ class Problem:
 
 
 class TightropeError(Exception):
-    """The base of all Tightrope's errors."""
+    """The base of all Tightrope's errors. One that ended an item says at which `node`, and with what `cause`."""
+
+    node: str | None = None
+    cause: str | None = None
 
 
 class PipelineError(TightropeError):

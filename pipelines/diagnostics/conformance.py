@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from tightrope.budget import Runtime
 from tightrope.pipeline import Pipeline
 from tightrope.runtime.build_graph import signature
 from tightrope.runtime.graph.ports import ports_of
+from tightrope.runtime.runtime import Runtime
 from tightrope.schemas.errors import BudgetError, InputError, PipelineError, TightropeError
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.spec import ModelSpec

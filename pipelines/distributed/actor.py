@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.budget import by_place
 from tightrope.json_text import json_pieces
 from tightrope.loading import load
 from tightrope.pipeline import Pipeline, Spec
 from tightrope.runtime.build_graph import documents_in
+from tightrope.runtime.runtime import by_place
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import InputError, TightropeError
 from tightrope.schemas.facts import HOST

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tightrope.nodes.control_ops import AsImage, Choose, FrameOf, Holds, IsNull, Pack
 from tightrope.nodes.input_kind import InputKind
-from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.graph.parts import type_at
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Step
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.types import PhotoType

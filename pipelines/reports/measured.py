@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tightrope.runtime.graph.steps import Copy, Infer, walk
+from tightrope.pipeline import view_of
+from tightrope.runtime.graph.steps import Copy, Infer
+from tightrope.runtime.graph.walk import walk
 from tightrope.runtime.system.memory import LINUX, status_bytes
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import format_size
@@ -22,7 +24,7 @@ def planned_and_measured(pipeline: Pipeline) -> str:
 
 
 def _totals(pipeline: Pipeline) -> Iterator[_Row]:
-    stats, layout, graph = pipeline.stats(), pipeline._program.layout, pipeline._program.plan.graph
+    stats, layout, graph = pipeline.stats(), view_of(pipeline).runtime_plan, view_of(pipeline).plan.graph
     yield "", "planned", "measured"
     yield "items", "", f"{stats.items:,}"
     for place, budget in layout.budgets.items():
@@ -42,7 +44,7 @@ def _totals(pipeline: Pipeline) -> Iterator[_Row]:
 
 def _steps(pipeline: Pipeline) -> Iterator[_Row]:
     stats, needs = pipeline.stats(), dict[str, int]()
-    for need in pipeline._program.plan.needs:
+    for need in view_of(pipeline).plan.needs:
         weights = need.segment.weight_bytes if isinstance(need.step, Infer) and need.segment else 0
         nbytes = sum(need.values.values()) + need.work_bytes + weights
         needs[need.step.name] = max(needs.get(need.step.name, 0), nbytes)

@@ -13,15 +13,14 @@ from tightrope.nodes.inputs.image import ImageInput
 from tightrope.reports.flow import NodeReport, nodes_of
 from tightrope.reports.pictures.mermaid import flowchart
 from tightrope.reports.pictures.page import fragment, page
-from tightrope.runtime.execution.budgeting import firm_bytes, item_need
-from tightrope.runtime.execution.loaded import LoadedPipeline
-from tightrope.runtime.graph.plan import Need, Plan, RuntimePlan
+from tightrope.runtime.graph.plan import WORK, Need, Plan, RuntimePlan
 from tightrope.runtime.graph.steps import Call, Copy, Infer
 from tightrope.runtime.planning.eviction import Cycle, victim
-from tightrope.runtime.planning.fit import WORK
+from tightrope.runtime.planning.refusals import item_need
 from tightrope.schemas.facts import HOST, Timing
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import format_size
+from tightrope.view import PipelineView
 
 _MOST_SEGMENTS_LISTED = 4
 
@@ -131,8 +130,9 @@ def _row(steps: Sequence[StepReport]) -> tuple[str, str, str, str]:
     return "  " * first.depth + first.name, first.place, format_size(need), said
 
 
-def report(name: str, program: LoadedPipeline, smallest: Mapping[str, int]) -> PlanReport:
-    plan, layout = program.plan, program.layout
+def report(view: PipelineView, *, may_prepare: bool) -> PlanReport:
+    smallest, _ = view.runtime.smallest_budgets(may_prepare=may_prepare)
+    plan, layout = view.plan, view.runtime_plan
     models = {
         model: ModelReport(
             placement.settings.engine,
@@ -145,18 +145,18 @@ def report(name: str, program: LoadedPipeline, smallest: Mapping[str, int]) -> P
             (*facts.notes, *_timing_notes(facts.timing)),
         )
         for model, placement in plan.graph.placements.items()
-        for facts in [plan.priced.facts[model]]
+        for facts in [plan.graph.facts[model]]
         if facts.notes or not plan.graph.models[model].is_lowered
     }
     return PlanReport(
-        name,
+        view.name,
         {place: budget.capacity for place, budget in layout.budgets.items() if budget.is_stated},
         {place: layout.peak(place) for place in layout.budgets},
         smallest,
         {place: dict(fixed) for place, fixed in layout.fixed.items()},
-        program.lanes,
-        plan.threads // program.lanes,
-        plan.pace.window,
+        view.lanes,
+        plan.graph.threads // view.lanes,
+        plan.batch_sizes.window,
         not layout.resident >= layout.budgets.keys(),
         _dominant(plan, layout),
         _largest_image(plan, layout),
@@ -175,7 +175,7 @@ def _timing_notes(timing: Timing) -> Iterator[str]:
 
 
 def _segment_name(plan: Plan, need: Need) -> str:
-    segments = plan.priced.facts[need.model or ""].segments
+    segments = plan.graph.facts[need.model or ""].segments
     return f"{need.model}" if len(segments) == 1 else f"{need.model}[{segments.index(need.segment) + 1}]"
 
 
@@ -240,7 +240,7 @@ def _largest_image(plan: Plan, layout: RuntimePlan) -> int | None:
     intakes = [step for step in plan.graph.steps if isinstance(step, Call) and isinstance(step.op, ImageInput)]
     if not intakes:
         return None
-    room = layout.budgets[HOST].capacity - firm_bytes(layout, HOST)
+    room = layout.budgets[HOST].capacity - layout.firm_bytes(HOST)
     low, high = 0, min(getattr(step.op, "max_pixels", None) or MAX_PIXELS for step in intakes)
 
     def fits(pixels: int) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from tightrope.pipeline import view_of
 from tightrope.runtime.system.memory import resident_bytes
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import MiB
@@ -32,7 +33,7 @@ def tracing(pipeline: Pipeline, path: Path, on_fault: Callable[[str], object]) -
 
     trace.sample()
     threading.Thread(target=keep_sampling, name="tightrope-trace", daemon=True).start()
-    pipeline._program.observer = trace.observe
+    view_of(pipeline).observe(trace.observe)
     try:
         yield
     finally:
@@ -44,14 +45,14 @@ def tracing(pipeline: Pipeline, path: Path, on_fault: Callable[[str], object]) -
 
 class _Trace:
     def __init__(self, pipeline: Pipeline, path: Path) -> None:
-        self._pools = pipeline._core.pools
+        self._view = view_of(pipeline)
         self._lock = threading.Lock()
         self._start = perf_counter()
         self._lanes: dict[int, int] = {}
         self._levels: dict[str, int] = {}
         self._file = path.open("w", encoding="ascii")
         self.error: OSError | None = None
-        name = {"name": f"tightrope {pipeline._document.name}"}
+        name = {"name": f"tightrope {self._view.name}"}
         self._file.write('{"traceEvents": [\n' + _event("M", "process_name", args=name))
 
     def observe(self, kind: str, name: str, started: float, ended: float) -> None:
@@ -68,7 +69,7 @@ class _Trace:
 
     def sample(self) -> None:
         """A device's figure is what its pool has on the books."""
-        levels = {f"{place} memory": pool.fixed + pool.used for place, pool in self._pools.items() if place != HOST}
+        levels = {f"{place} memory": nbytes for place, nbytes in self._view.counted_bytes().items() if place != HOST}
         with self._lock:
             for name, nbytes in {"resident memory": resident_bytes(), **levels}.items():
                 if self._levels.get(name) != nbytes:

@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tightrope.pipeline import Pipeline
-from tightrope.runtime.checking.scope import type_at
-from tightrope.runtime.planning.fit import output_bytes
+from tightrope.pipeline import Pipeline, view_of
+from tightrope.runtime.graph.parts import type_at
 from tightrope.schemas.errors import did_you_mean
 from tightrope.serving.allowance import Lease
 from tightrope.serving.messages import InferenceRequest
@@ -22,11 +21,11 @@ class Served:
     def __init__(self, name: str, pipeline: Pipeline) -> None:
         self.name = name
         self.pipeline = pipeline
-        plan = pipeline._program.plan
+        plan = view_of(pipeline).plan
         graph = plan.graph
         self.inputs = graph.input_kinds
         self.outputs = {name: type_at(graph.types[read.slot], read.path) for name, read in graph.outputs.items()}
-        self.answer_bytes = output_bytes(plan.priced)
+        self.answer_bytes = plan.sizes.output_bytes
         self.state_bytes = sum(state.type.nbytes for state in graph.states)
 
     def metadata(self) -> dict[str, Any]:

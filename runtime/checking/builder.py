@@ -13,6 +13,7 @@ from tightrope.nodes.conditions.parser import parse_condition
 from tightrope.nodes.control_ops import FrameOf, Holds, Pack
 from tightrope.runtime.checking.resources import Outcome
 from tightrope.runtime.checking.scope import Binding, Fault, Scope, Value
+from tightrope.runtime.graph.parts import NoSuchPart
 from tightrope.runtime.graph.steps import Call, ModelUse, Read
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, PipelineError, Problem, TightropeError
@@ -114,7 +115,7 @@ class Builder:
             return self.constant(reference.value)
         try:
             return scope.look_up(reference)
-        except Fault as fault:
+        except (Fault, NoSuchPart) as fault:
             raise Fault(str(fault), *at) from None
 
     def binding_at(self, scope: Scope, reference: Reference, path: KeyPath) -> Binding:

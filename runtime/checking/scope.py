@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tightrope.runtime.checking.resources import Resources
+from tightrope.runtime.graph.parts import type_at
 from tightrope.runtime.graph.steps import Read, Step
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, did_you_mean
 from tightrope.schemas.signature import Signature
-from tightrope.schemas.types import UNKNOWN, ListType, RecordType, TensorType, Type
+from tightrope.schemas.types import Type
 
 
 class Fault(Exception):
@@ -81,26 +82,3 @@ def _field(binding: Fields, parts: list[str], head: str) -> tuple[Binding, list[
             return binding.fields[name], parts[count:]
     name = ".".join(parts) if binding.are_tensors else parts[0]
     raise Fault(f"{head!r} has no output {name!r}{did_you_mean(name, binding.fields)}")
-
-
-def type_at(whole: Type, path: Sequence[str | int], head: str = "it") -> Type:
-    for part in path:
-        if whole == UNKNOWN:
-            break
-        if isinstance(whole, RecordType):
-            if str(part) not in whole.fields:
-                raise Fault(f"{head!r} has no field {str(part)!r}{did_you_mean(str(part), whole.fields)}")
-            whole = whole.fields[str(part)]
-        elif isinstance(whole, ListType) and isinstance(part, int):
-            if whole.most is not None and not -whole.most <= part < whole.most:
-                raise Fault(f"{head!r} holds at most {whole.most} elements, so it has none at {part}")
-            whole = whole.element
-        elif isinstance(whole, TensorType) and isinstance(part, int) and whole.shape != ():
-            if whole.shape and whole.shape[0] is not None and not -whole.shape[0] <= part < whole.shape[0]:
-                raise Fault(f"{head!r} is {whole}, so it has nothing at {part}")
-            whole = TensorType(whole.dtype, whole.shape and whole.shape[1:])
-        else:
-            hint = f"; take an element first, as in {head}.0.{part}" if isinstance(whole, ListType) else ""
-            raise Fault(f"{head!r} is {whole}, which has no {part!r}{hint}")
-        head = f"{head}.{part}"
-    return whole

@@ -1,248 +1,243 @@
-"""One infer step: each segment is held while it runs for every row, so that one load serves them all."""
+"""One infer step. Each segment is pinned while it runs for every batch, so that one load serves the whole window."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Mapping, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 
 from tightrope.nodes.tensors import as_tensor
-from tightrope.runtime.backends.base import WorkExceeded
-from tightrope.runtime.execution import batching
-from tightrope.runtime.execution.batching import Part
+from tightrope.runtime.execution import joining
+from tightrope.runtime.execution.batch import Batch, RowSlice
+from tightrope.runtime.execution.engine_call import EngineCall
 from tightrope.runtime.execution.rows import Row
-from tightrope.runtime.execution.run import OutputsMustWait, Run
+from tightrope.runtime.execution.window import Window
 from tightrope.runtime.graph.steps import Infer
-from tightrope.runtime.memory.pool import Weights
-from tightrope.runtime.planning.estimate import scaled
-from tightrope.runtime.planning.needs import batch_of, last_reader_of_inputs
-from tightrope.schemas.facts import HOST, Segment
-from tightrope.schemas.types import TensorType
-from tightrope.schemas.units import KiB
+from tightrope.runtime.memory.weights import Weights
+from tightrope.runtime.planning.needs import last_reader_of_inputs
+from tightrope.schemas.facts import HOST, RunSizes, Segment
+from tightrope.schemas.types import TensorType, Type
 from tightrope.schemas.values import Typed, size_of, type_of
 
-if TYPE_CHECKING:
-    from tightrope.runtime.execution.window import Window
-
-_BUCKETS_PER_DOUBLING = 4
-_MOST_CORRECTION = 8  # A need beyond this many times the estimate came from the data, and says nothing of its size.
-_MOST_ACCEPTED = 1024
-_NOTHING = nullcontext()
+_MOST_TYPES_REMEMBERED = 256
+_SEGMENTS_READ_AHEAD = 2
 
 
 class Inference:
-    def __init__(self, window: Window, step: Infer) -> None:
+    """Runs one model for the rows of a block. `rows` are all of them, including any that skip this step."""
+
+    def __init__(self, window: Window, step: Infer, rows: Sequence[Row]) -> None:
+        graph = window.graph
+        placement = graph.placements[step.model]
+        block = window.memory.work_blocks[placement.backend]
         self._window = window
         self._step = step
-        program, graph = window.program, window.graph
+        self._rows = rows
         self._use = graph.models[step.model]
-        self._facts = program.plan.priced.facts[step.model]
-        placement = graph.placements[step.model]
+        self._facts = graph.facts[step.model]
+        self._backend = block.backend
         self._claim = window.claims[placement.place]
         self._tensor_claim = window.claims[placement.tensor_place]
-        self._workspace = program.workspaces[placement.backend]
         self._ends_on_host = placement.ends_on_host
-        self._failed_together: dict[Row, None] = {}
+        self._engine = EngineCall(window, step.model, self._claim, block)
+        self._failed_together: set[Row] = set()
 
-    def run(self, active: Sequence[Row], rows: Sequence[Row]) -> None:
-        fed = [(row, inputs) for row in active if (inputs := self._inputs(row)) is not None]
+    def run(self, active: Sequence[Row]) -> None:
         if not self._use.spec.batch:
-            runs = [self._single(row, inputs) for row, inputs in fed]
-            del fed
-            self._through_segments(runs, rows)
+            self._run_segments([batch for row in active if (batch := self._batch_of_one(row))])
             return
-        most = min(self._use.spec.batch, batch_of(self._use, self._use.spec.batch))
-        self._through_segments(self._batched(fed, 1 if active[0].task.alone else most), rows)
-        # One bad row must not fail its batch mates.
+        fed = [(row, inputs) for row in active if (inputs := self._inputs_of(row, {})) is not None]
+        graph, model = self._window.graph, self._step.model
+        most = min(graph.batch_limit(model), graph.batch_size(model, graph.batch_limit(model)))
+        self._run_segments(self._joined_batches(fed, 1 if self._window.runs_alone else most))
+        # One bad row must not fail the others in its batch, so those run again by themselves.
         for row, inputs in fed:
             if row in self._failed_together and row.task.is_live:
                 self._window.free((row,), self._step.writes)
-                self._through_segments(self._batched([(row, inputs)], most), rows)
+                self._run_segments(self._joined_batches([(row, inputs)], most))
 
-    def _inputs(self, row: Row) -> dict[str, Any] | None:
-        step, accepted = self._step, self._window.program.accepted
+    # Forming batches.
+
+    def _inputs_of(self, row: Row, types: dict[str, Type]) -> dict[str, Any] | None:
+        """Give the row's inputs as the model takes them, and fill in their `types`. None means that the row is out."""
         try:
-            inputs = {name: row.get(read) for name, read in step.inputs.items()}
-            for name, value in inputs.items():
+            inputs = {}
+            for name, read in self._step.inputs.items():
+                value = row.get(read)
                 if value is None:
                     return None
-                port = self._use.ports[name]
-                is_ready = value.flags.c_contiguous if isinstance(value, np.ndarray) else isinstance(value, Typed)
-                if not is_ready or not isinstance(kind := type_of(value), TensorType):
-                    inputs[name] = as_tensor(value, port.type.dtype)
-                    kind = type_of(inputs[name])
-                if (key := (step.model, name, kind)) not in accepted:
-                    assert isinstance(kind, TensorType)
-                    port.require(kind, step.model, name)
-                    if len(accepted) < _MOST_ACCEPTED:
-                        accepted.add(key)
+                inputs[name], types[name] = self._checked(name, value)
             if self._use.spec.batch:
-                batching.entries_in(self._use, inputs)
+                joining.entries_in(self._use, inputs)
         except Exception as error:
-            self._window.fail(row.task, step.name, error)
+            self._window.fail(row.task, self._step.name, error)
             return None
         return inputs
 
-    def _single(self, row: Row, inputs: dict[str, Any]) -> Run:
-        run = Run((Part(row, {}),), self._tensor_claim, sum(map(size_of, inputs.values())))
-        run.tensors = inputs
-        return run
+    def _checked(self, name: str, value: Any) -> tuple[Any, Type]:
+        port, accepted = self._use.ports[name], self._window.bound.accepted
+        is_ready = value.flags.c_contiguous if isinstance(value, np.ndarray) else isinstance(value, Typed)
+        if not is_ready or not isinstance(kind := type_of(value), TensorType):
+            value = as_tensor(value, port.type.dtype)
+            kind = type_of(value)
+        key = (self._step.model, name, kind)
+        if key not in accepted:
+            assert isinstance(kind, TensorType)
+            port.require(kind, self._step.model, name)
+            if len(accepted) < _MOST_TYPES_REMEMBERED:
+                accepted.add(key)
+        return value, kind
 
-    def _batched(self, fed: Sequence[tuple[Row, dict[str, Any]]], most: int) -> list[Run]:
-        return [
-            Run(parts, self._tensor_claim, batching.joined_bytes(self._use, parts))
-            for parts in batching.batches(self._use, fed, most)
-        ]
+    def _estimate(self, types: Mapping[str, Type]) -> RunSizes:
+        known, key = self._window.bound.run_sizes, (self._step.model, *types.values())
+        if (estimate := known.get(key)) is None:
+            estimate = self._facts.sizes_for(cast("Mapping[str, TensorType]", types))
+            if len(known) < _MOST_TYPES_REMEMBERED:
+                known[key] = estimate
+        return estimate
 
-    def _fail(self, run: Run, error: Exception) -> None:
-        run.close()
-        rows = dict.fromkeys(part.row for part in run.parts)
-        if len(rows) > 1:
-            self._failed_together |= rows
-        else:
-            self._window.fail(run.parts[0].row.task, self._step.name, error)
+    def _batch_of_one(self, row: Row) -> Batch | None:
+        types: dict[str, Type] = {}
+        inputs = self._inputs_of(row, types)
+        if inputs is None:
+            return None
+        input_bytes = sum(map(size_of, inputs.values()))
+        batch = Batch((RowSlice(row, {}),), self._tensor_claim, self._estimate(types), input_bytes)
+        batch.tensors = inputs
+        return batch
 
-    def _through_segments(self, runs: list[Run], rows: Sequence[Row]) -> None:
+    def _joined_batches(self, fed: Sequence[tuple[Row, dict[str, Any]]], most: int) -> list[Batch]:
+        batches = []
+        for slices in joining.groups_of(self._use, fed, most):
+            types = joining.joined_types(self._use, slices, self._padded_size(slices))
+            input_bytes = sum(kind.nbytes for kind in types.values())
+            batches.append(Batch(slices, self._tensor_claim, self._estimate(types), input_bytes))
+        return batches
+
+    def _padded_size(self, slices: Sequence[RowSlice]) -> int:
+        return self._window.graph.batch_size(self._step.model, joining.length_of(slices))
+
+    # Running them.
+
+    def _run_segments(self, batches: list[Batch]) -> None:
         window, step, segments = self._window, self._step, self._facts.segments
-        weights = window.crew.weights[step.model]
         last_read = {name: index for index, segment in enumerate(segments) for name in segment.inputs}
-        inputs_end = last_reader_of_inputs(step, self._use, self._facts) if len(segments) > 1 else -1
+        inputs_end = last_reader_of_inputs(window.graph, step) if len(segments) > 1 else -1
         has_loaded = False
-        for index, segment in enumerate(segments):
-            if not (wanted := [run for run in runs if run.is_wanted()]):
+        for index, (segment, weights) in enumerate(zip(segments, window.sessions.weights[step.model], strict=True)):
+            wanted = [batch for batch in batches if batch.is_wanted()]
+            if not wanted:
                 break
-            self._claim.position = window.program.positions[id(step)] + index
+            position = window.bound.positions[id(step)] + index
+            self._claim.move_to(position)
             try:
-                has_loaded |= self._hold(segment, weights[index])
+                has_loaded |= self._pin(index, segment, weights)
             except Exception as error:
-                for run in wanted:
-                    self._fail(run, error)
+                for batch in wanted:
+                    self._fail(batch, error)
                 break
             try:
-                if window.program.reads_ahead:
-                    self._read_ahead()
+                if window.pipeline.reads_ahead:
+                    self._read_ahead(position)
                 done_with = [name for name in segment.inputs if last_read[name] == index and name not in step.outputs]
-                for run in wanted:
-                    self._advance(run, segment, weights[index], done_with, index)
+                for batch in wanted:
+                    self._advance(batch, index, weights, done_with)
             finally:
-                self._claim.let_go(weights[index])
+                self._claim.unpin(weights)
             if index == inputs_end:
-                window.free(rows, [slot for slot in step.frees if slot not in step.writes])
-        for run in runs:
-            run.close()
+                window.free(self._rows, [slot for slot in step.frees if slot not in step.writes])
+        for batch in batches:
+            batch.close()
         if has_loaded and not self._use.is_lowered:
             window.tally.loads.append(step.model)
 
-    def _hold(self, segment: Segment, weights: Weights) -> bool:
-        """Says whether that was a load. It is not one if the other crew has the same pages."""
-        started = perf_counter()
-        with self._opening(segment, weights.model.must_open and not weights.is_ready):
-            if not self._claim.hold(weights):
-                return False
-        program, tally = self._window.program, self._window.tally
-        tally.load_seconds += perf_counter() - started
-        tally.load_bytes += weights.nbytes
-        if program.observer:
-            program.observer("load", self._step.model, started, perf_counter())
-        twins = zip(program.crew.weights[self._step.model], program.solo.weights[self._step.model], strict=True)
-        return not any(a is not b and weights in (a, b) and a.is_ready and b.is_ready for a, b in twins)
+    def _pin(self, index: int, segment: Segment, weights: Weights) -> bool:
+        """Make the segment's weights resident. Returns False if they already were, in either set of sessions."""
+        window, model, started = self._window, self._step.model, perf_counter()
+        if weights.model.must_open and not weights.is_loaded:
+            with window.claims[HOST].reserving(segment.open_bytes):
+                was_missing = self._claim.pin(weights)
+        else:
+            was_missing = self._claim.pin(weights)
+        if not was_missing:
+            return False
+        window.tally.load_seconds += perf_counter() - started
+        window.tally.load_bytes += weights.nbytes
+        if window.pipeline.observer:
+            window.pipeline.observer("load", model, started, perf_counter())
+        twins = (sessions.weights[model][index] for sessions in window.bound.session_sets)
+        return not any(twin is not weights and twin.is_loaded for twin in twins)
 
-    def _opening(self, segment: Segment, is_needed: bool) -> AbstractContextManager[object]:
-        return self._window.claims[HOST].reserving(segment.open_bytes) if is_needed else _NOTHING
-
-    def _read_ahead(self) -> None:
-        for upcoming in self._window.crew.cycle.after(self._claim.position, 2):
-            if not upcoming.is_ready:
+    def _read_ahead(self, position: int) -> None:
+        for upcoming in self._window.sessions.cycle.after(position, _SEGMENTS_READ_AHEAD):
+            if not upcoming.is_loaded:
                 upcoming.model.read_ahead()
 
-    def _advance(self, run: Run, segment: Segment, weights: Weights, done_with: Sequence[str], index: int) -> None:
+    def _advance(self, batch: Batch, index: int, weights: Weights, done_with: Sequence[str]) -> None:
+        """Take one batch through one segment, and drop the tensors that no later one reads."""
+        segment, is_last = self._facts.segments[index], index == len(self._facts.segments) - 1
+        scratch = batch.estimate.scratch_bytes[index]
         try:
-            if not run.is_wanted():
+            if not batch.is_wanted():
                 return
             if index == 0 and self._use.spec.batch:
-                run.pay(run.fed_bytes)
-                joined = batching.join(self._use, run.parts)
-                if self._ends_on_host:
-                    with self._window.claims[HOST].reserving(2 * run.fed_bytes):
-                        joined = {name: self._moved(each, to_host=False) for name, each in joined.items()}
-                run.store(list(joined), list(joined.values()))
-                del joined
-            run.wants_pages = index < len(self._facts.segments) - 1
-            run.store(segment.outputs, self._call_engine(run, segment, weights))
-            run.drop(done_with, recycle=True)
-            if index == len(self._facts.segments) - 1:
-                self._deliver(run)
+                self._join_inputs(batch)
+            batch.uses_pages = not is_last
+            self._claim.reserve(scratch)
+            try:
+                batch.store(segment.outputs, self._engine.run(batch, segment, weights))
+            finally:
+                self._claim.release(scratch)
+            batch.drop(done_with, reuse_pages=True)
+            if is_last:
+                self._deliver(batch)
         except Exception as error:
-            self._fail(run, error)
+            self._fail(batch, error)
 
-    def _call_engine(self, run: Run, segment: Segment, weights: Weights) -> Sequence[Any]:
-        window, facts, workspace = self._window, self._facts, self._workspace
-        learned, bucket = window.program.learned_work, (self._step.model, _bucket(run.fed_bytes))
-        estimate = scaled(facts.work_bytes, facts, run.fed_bytes)
-        work = learned.get(bucket, estimate)
-        scratch = scaled(segment.scratch_bytes, facts, run.fed_bytes)
-        inputs, alone = [run.tensors[name] for name in segment.inputs], False
-        self._claim.reserve(scratch)
-        reopening: ExitStack | None = None
-        try:
-            while True:
-                share = workspace.enter(self._claim, work, alone=alone)
-                must_pay = 0
-                try:
-                    if not weights.model.must_open:
-                        outputs = weights.model.run_segment(segment, inputs, run)
-                        if estimate < work <= _MOST_CORRECTION * estimate:
-                            learned[bucket] = work
-                        return outputs
-                except WorkExceeded as exceeded:
-                    if share == workspace.size:  # Otherwise another run may only have been in the way.
-                        work = max(share + max(share // 4, 256 * KiB), estimate + exceeded.nbytes)
-                    alone = True
-                except OutputsMustWait as waiting:
-                    must_pay = waiting.nbytes
-                finally:
-                    workspace.leave(share)
-                    window.largest_work[workspace] = max(window.largest_work.get(workspace, 0), share)
-                if must_pay:
-                    run.wants_pages = False
-                    run.pay(must_pay)
-                if weights.model.must_open:  # Resizing the work block closed it.
-                    if reopening is None:  # Kept to the end, or opening and the block would take each other's room.
-                        reopening = ExitStack()
-                        reopening.enter_context(self._opening(segment, is_needed=True))
-                    weights.model.load()
-        finally:
-            if reopening:
-                reopening.close()
-            self._claim.release(scratch)
+    def _join_inputs(self, batch: Batch) -> None:
+        batch.reserve(batch.input_bytes)
+        joined = joining.join(self._use, batch.slices, self._padded_size(batch.slices))
+        if self._ends_on_host:
+            with self._window.claims[HOST].reserving(2 * batch.input_bytes):
+                joined = {name: self._moved(array, to_host=False) for name, array in joined.items()}
+        batch.store(list(joined), list(joined.values()))
+
+    def _deliver(self, batch: Batch) -> None:
+        """Put the model's outputs into the slots of the batch's rows."""
+        for name, slot in self._step.outputs.items():
+            output = batch.tensors[name]
+            if self._use.spec.batch:
+                self._split_output(batch, name, slot, output)
+            else:
+                batch.drop((name,))
+                self._window.keep(batch.slices[0].row, slot, output)
+        batch.close()
+
+    def _split_output(self, batch: Batch, name: str, slot: int, output: Any) -> None:
+        if self._ends_on_host:
+            output = self._moved(output, to_host=True)
+        for part, entries in joining.split(batch.slices, self._padded_size(batch.slices), name, output):
+            row = part.row
+            if slot not in row.values:
+                shape = (joining.entries_in(self._use, part.inputs), *entries.shape[1:])
+                nbytes = math.prod(shape) * entries.itemsize
+                self._window.claims[HOST].reserve(nbytes)
+                row.values[slot] = np.empty(shape, entries.dtype)
+                row.sizes[slot] = nbytes
+            row.values[slot][part.start : part.stop] = entries
 
     def _moved(self, tensor: Any, *, to_host: bool) -> Any:
-        backend = self._workspace.backend
-        moved = backend.download(tensor) if to_host else backend.upload(tensor)
+        moved = self._backend.download(tensor) if to_host else self._backend.upload(tensor)
         self._window.tally.copied.append((to_host, size_of(moved)))
         return moved
 
-    def _deliver(self, run: Run) -> None:
-        window = self._window
-        for name, slot in self._step.outputs.items():
-            output = run.tensors[name]
-            if not self._use.spec.batch:
-                run.drop((name,))
-                window.keep(run.parts[0].row, slot, output)
-                continue
-            output = self._moved(output, to_host=True) if self._ends_on_host else output
-            for part, piece in batching.split(self._use, run.parts, name, output):
-                if slot not in part.row.values:
-                    shape = (batching.entries_in(self._use, part.inputs), *piece.shape[1:])
-                    window.claims[HOST].reserve(nbytes := math.prod(shape) * piece.itemsize)
-                    part.row.values[slot], part.row.sizes[slot] = np.empty(shape, piece.dtype), nbytes
-                part.row.values[slot][part.start : part.stop] = piece
-        run.close()
-
-
-def _bucket(nbytes: int) -> int:
-    return math.ceil(_BUCKETS_PER_DOUBLING * math.log2(nbytes + 1))
+    def _fail(self, batch: Batch, error: Exception) -> None:
+        batch.close()
+        rows = {part.row for part in batch.slices}
+        if len(rows) > 1:
+            self._failed_together |= rows
+        else:
+            self._window.fail(rows.pop().task, self._step.name, error)

@@ -1,44 +1,70 @@
-"""A plan, joined to the models, pools and backends that carry it out."""
+"""A pipeline as the executor runs it: its plan joined to sessions, and what it learns from its own windows."""
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 
 from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.graph.plan import Plan, RuntimePlan
-from tightrope.runtime.graph.steps import BackendKey, Call, Copy, Infer, Loop, Step, phases, walk
-from tightrope.runtime.memory.pool import Weights
-from tightrope.runtime.memory.workspace import Workspace
+from tightrope.runtime.graph.steps import BackendKey, Graph
+from tightrope.runtime.graph.walk import Phase, blocks, phases
+from tightrope.runtime.memory.manager import MemoryManager
+from tightrope.runtime.memory.weights import Weights
 from tightrope.runtime.planning.eviction import Cycle
-from tightrope.schemas.errors import BudgetError
-from tightrope.schemas.facts import Segment
+from tightrope.schemas.document import Document
+from tightrope.schemas.facts import RunSizes
 
-Phase = tuple[Call, ...] | Infer | Copy | Loop
-# Told an event's kind (step, copy, load or unload), name, start and end, on the thread where it happened.
+# It is told an event's kind (step, copy, load or unload), name, start and end, on the thread where it happened.
 Observer = Callable[[str, str, float, float], None]
 
 _LOAD_SHARE = 0.02  # Windows widen until loading takes no more of their time than this.
 _SHORT_SECONDS = 0.8  # Swapping also costs page faults, which are not timed, so shorter windows widen anyway.
 _SLOW_BYTES_PER_SECOND = 3e9  # Mapping pages that are in the page cache is several times faster.
-_LONELY_WINDOWS = 3
+_WINDOWS_BEFORE_SWITCHING = 3
 _QUICK_SECONDS = 0.02
 
 
 @dataclass(frozen=True, slots=True)
 class SessionSet:
-    """A plan's weights, opened for one number of threads."""
+    """A session for every segment of a plan, all opened for the same number of threads."""
 
     weights: Mapping[str, Sequence[Weights]]  # By model.
-    staying: Mapping[str, frozenset[Weights]]  # By place.
+    staying: Mapping[str, frozenset[Weights]]  # By place, for the places where they all stay loaded.
     cycle: Cycle[Weights]
+
+
+@dataclass(frozen=True, slots=True)
+class BoundPlan:
+    """A plan with the sessions that carry it out. A window keeps the one that it started with."""
+
+    plan: Plan
+    whole: RuntimePlan
+    lanes: int
+    backends: tuple[BackendKey, ...]
+    lane_sessions: SessionSet  # For a window that shares the cores with others.
+    all_thread_sessions: SessionSet  # For a window that has them all. It may be the same set.
+    phases: Mapping[int, tuple[Phase, ...]]  # By the id of each block of steps.
+    positions: Mapping[int, int]  # By the id of each infer step: where its first segment is in the cycle.
+    run_sizes: dict[tuple[object, ...], RunSizes] = field(default_factory=dict)  # By model and input types.
+    learned_work: dict[tuple[str, int], int] = field(default_factory=dict)  # Where the estimate fell short.
+    accepted: set[tuple[object, ...]] = field(default_factory=set)  # Input types that a model is known to take.
+
+    @property
+    def session_sets(self) -> tuple[SessionSet, SessionSet]:
+        return self.lane_sessions, self.all_thread_sessions
+
+    def all_weights(self) -> set[Weights]:
+        return {weights for sessions in self.session_sets for model in sessions.weights.values() for weights in model}
 
 
 @dataclass(slots=True)
 class Tally:
-    """What one window did. It is added to the program's figures once, to keep locks off the hot path."""
+    """What one window did. It is added to the pipeline's statistics once, to keep locks off the hot path."""
 
     seconds: dict[str, float] = field(default_factory=dict)
     loads: list[str] = field(default_factory=list)
@@ -48,103 +74,113 @@ class Tally:
 
 
 class LoadedPipeline:
-    """It lasts as long as its pipeline. `install` is called, with no window running, whenever the layout changes."""
+    """One pipeline on a runtime, from loading until closing. It gets a new plan whenever another comes or goes."""
 
-    plan: Plan
-    layout: RuntimePlan
-    crew: SessionSet  # For a lane among others.
-    solo: SessionSet  # For a window that has all the cores.
-    workspaces: Mapping[BackendKey, Workspace]
+    bound: BoundPlan
 
-    def __init__(self, explain: Callable[[LoadedPipeline, str, int, Mapping[str, object]], BudgetError]) -> None:
-        self.explain = explain
-        self.stats = Stats()
-        self.lock = threading.Lock()
-        self.is_closed = False
-        self.running = 0
-        self.window = 1
-        self.is_quick = False  # Quick enough to run on the caller's thread, where Ctrl-C cannot interrupt an engine.
-        self.cores: frozenset[int] = frozenset()  # With any, it never runs on the caller's thread.
-        self.reads_ahead = False
-        self.lonely_windows = 0
-        self.learned_work: dict[tuple[str, int], int] = {}  # By model and size bucket, where the estimate fell short.
-        self.accepted: set[tuple[object, ...]] = set()  # Input types that a model is known to take.
+    def __init__(self, document: Document) -> None:
+        self.document = document
         self.observer: Observer | None = None
-        self._windows = 0
+        self.is_closed = False
+        self.running = 0  # Its windows that are under way.
+        self.window_size = 1  # It widens up to the plan's, as far as swapping calls for.
+        self.is_quick = False  # Quick enough to run on the caller's thread, where Ctrl-C cannot interrupt an engine.
+        self.reads_ahead = False  # Its weights come from slow storage.
+        self._stats = Stats()
+        self._lock = threading.Lock()
+        self._windows_run = 0
+        self._windows_run_alone = 0
 
-    def unloaded(self, model: str) -> None:
-        if self.plan.graph.models[model].is_lowered:
-            return
-        self.stats.unloads[model] += 1
-        if self.observer:
-            self.observer("unload", model, perf_counter(), perf_counter())
-
-    def install(
-        self,
-        plan: Plan,
-        layout: RuntimePlan,
-        workspaces: Mapping[BackendKey, Workspace],
-        weights_for: Callable[[str, Segment, int], Weights],
-    ) -> None:
-        self.plan, self.layout, self.workspaces = plan, layout, workspaces
-        self.lanes = min(layout.lanes, plan.threads)
-        graph = plan.graph
-        blocks: list[Sequence[Step]] = [graph.steps, *(s.steps for s in walk(graph.steps) if isinstance(s, Loop))]
-        self.phases: dict[int, tuple[Phase, ...]] = {id(steps): tuple(phases(steps)) for steps in blocks}
-        uses = [(need.step, need.model, need.segment) for need in plan.needs if need.model and need.segment]
-        self.positions: dict[int, int] = {}  # Of each infer step's first segment, in the cycle.
-        for position, (step, _, _) in enumerate(uses):
-            self.positions.setdefault(id(step), position)
-
-        def crew(threads: int) -> SessionSet:
-            weights = {
-                model: [weights_for(model, segment, threads) for segment in facts.segments]
-                for model, facts in plan.priced.facts.items()
-            }
-            staying = {
-                place: frozenset(
-                    each for model in weights if graph.placements[model].place == place for each in weights[model]
-                )
-                for place in layout.resident
-            }
-            return SessionSet(
-                weights, staying, Cycle([weights_for(model, segment, threads) for _, model, segment in uses])
-            )
-
-        self.crew = crew(plan.threads // self.lanes)
-        self.solo = crew(plan.threads) if layout.has_solo else self.crew
-        batch = max((use.spec.batch or 1 for use in graph.models.values()), default=1)
-        self.window = min(plan.pace.window, batch)
-        self._windows = 0
+    @property
+    def graph(self) -> Graph:
+        return self.bound.plan.graph
 
     @property
     def has_opened(self) -> bool:
-        return self._windows > 0
+        """A window has ended under the present plan, so the sessions that it used are open."""
+        return self._windows_run > 0
 
-    def goes_solo(self, *, is_bulk: bool, has_company: bool) -> bool:
-        """Opening the other set of sessions takes time, so after company a pipeline must be alone for a while."""
-        if has_company:
-            self.lonely_windows = -_LONELY_WINDOWS
-            return False
-        self.lonely_windows += 1
-        return self.lonely_windows > (_LONELY_WINDOWS if is_bulk else 0)
+    def bind(self, plan: Plan, whole: RuntimePlan, memory: MemoryManager) -> None:
+        """Take on a new plan, with sessions from `memory`."""
+        graph, lanes = plan.graph, min(whole.lanes, plan.graph.threads)
+        lane_sessions = all_thread_sessions = self._sessions(plan, whole, memory, graph.threads // lanes)
+        if whole.has_all_thread_sessions:
+            all_thread_sessions = self._sessions(plan, whole, memory, graph.threads)
+        positions: dict[int, int] = {}
+        for position, need in enumerate(need for need in plan.needs if need.segment):
+            positions.setdefault(id(need.step), position)
+        all_phases = {id(steps): tuple(phases(steps)) for steps in blocks(graph.steps)}
+        backends = tuple(dict.fromkeys(placement.backend for placement in graph.placements.values()))
+        self.bound = BoundPlan(plan, whole, lanes, backends, lane_sessions, all_thread_sessions, all_phases, positions)
+        self.window_size = min(plan.batch_sizes.window, max(map(graph.batch_limit, graph.facts), default=1))
+        self._windows_run = 0
 
-    def record(self, tally: Tally, rows: int, seconds: float) -> None:
-        with self.lock:
-            stats = self.stats
+    def _sessions(self, plan: Plan, whole: RuntimePlan, memory: MemoryManager, threads: int) -> SessionSet:
+        graph = plan.graph
+        weights: dict[str, list[Weights]] = {}
+        by_segment: dict[tuple[str, str], Weights] = {}
+        staying: dict[str, frozenset[Weights]] = dict.fromkeys(whole.resident, frozenset())
+        for model, facts in graph.facts.items():
+            on_unload = partial(self._note_unload, model, is_counted=not graph.models[model].is_lowered)
+            weights[model] = [memory.weights_for(graph, model, part, threads, on_unload) for part in facts.segments]
+            by_segment |= {(model, part.key): used for part, used in zip(facts.segments, weights[model], strict=True)}
+            if (place := graph.placements[model].place) in staying:
+                staying[place] |= frozenset(weights[model])
+        uses = [by_segment[need.model, need.segment.key] for need in plan.needs if need.model and need.segment]
+        return SessionSet(weights, staying, Cycle(uses))
+
+    def _note_unload(self, model: str, *, is_counted: bool) -> None:
+        if not is_counted:
+            return
+        with self._lock:
+            self._stats.unloads[model] += 1
+        if self.observer:
+            self.observer("unload", model, perf_counter(), perf_counter())
+
+    def sessions_for_window(self, *, is_bulk: bool, is_alone: bool) -> SessionSet:
+        """Choose the sessions for a window that is starting.
+
+        Opening the other set takes time, so a pipeline that has shared the cores, or that expects more items, must run
+        a few windows alone before it switches to all the threads.
+        """
+        if not is_alone:
+            self._windows_run_alone = -_WINDOWS_BEFORE_SWITCHING
+            return self.bound.lane_sessions
+        self._windows_run_alone += 1
+        if self._windows_run_alone > (_WINDOWS_BEFORE_SWITCHING if is_bulk else 0):
+            return self.bound.all_thread_sessions
+        return self.bound.lane_sessions
+
+    def record(self, tally: Tally, items: int, seconds: float) -> None:
+        """Add a finished window to the statistics, and adapt the next windows to how long its loading took."""
+        with self._lock:
+            stats = self._stats
             for name, spent in tally.seconds.items():
                 stats.seconds[name] = stats.seconds.get(name, 0.0) + spent
             for to_host, nbytes in tally.copied:
                 stats.copies += 1
-                stats.bytes_to_host += nbytes * to_host
-                stats.bytes_to_device += nbytes * (not to_host)
-            self.is_quick = seconds < _QUICK_SECONDS and not self.cores
-            self._windows += 1
+                if to_host:
+                    stats.bytes_to_host += nbytes
+                else:
+                    stats.bytes_to_device += nbytes
+            self.is_quick = seconds < _QUICK_SECONDS and not self.graph.cores
+            self._windows_run += 1
             if not tally.loads:
                 return
             stats.loads.update(tally.loads)
             stats.load_seconds += tally.load_seconds
-            if self._windows > self.lanes:  # The first windows also open the sessions.
-                self.reads_ahead |= tally.load_bytes < tally.load_seconds * _SLOW_BYTES_PER_SECOND
-                if rows >= self.window and (seconds < _SHORT_SECONDS or tally.load_seconds > _LOAD_SHARE * seconds):
-                    self.window = min(self.plan.pace.window, 2 * self.window)
+            if self._windows_run <= self.bound.lanes:  # The first windows also open the sessions.
+                return
+            self.reads_ahead |= tally.load_bytes < tally.load_seconds * _SLOW_BYTES_PER_SECOND
+            loading_matters = seconds < _SHORT_SECONDS or tally.load_seconds > _LOAD_SHARE * seconds
+            if loading_matters and items >= self.window_size:
+                self.window_size = min(self.bound.plan.batch_sizes.window, 2 * self.window_size)
+
+    def count_items(self, finished: int, failed: int) -> None:
+        """Add to the counts of items. The caller holds the pool's lock."""
+        self._stats.items += finished
+        self._stats.failed += failed
+
+    def stats(self) -> Stats:
+        with self._lock:
+            return copy.deepcopy(self._stats)

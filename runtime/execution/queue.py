@@ -4,82 +4,108 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import time
+from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.task import Task
-
-if TYPE_CHECKING:
-    from tightrope.runtime.execution.loaded import LoadedPipeline
 
 SECONDS_PER_LEVEL = 30.0  # Waiting this long is worth one level of priority.
 
+_Entry = tuple[tuple[float, int], Task]
 
-class Queue:
-    """Use it under the ledger's lock."""
+
+class TaskQueue:
+    """A heap of tasks for each pipeline, to be used under the pool's lock. A stream has one task in it at a time.
+
+    Removing a task from the middle of a heap takes linear time, so its entry is left there and skipped later.
+    """
 
     def __init__(self) -> None:
-        self._heaps: dict[LoadedPipeline, list[tuple[tuple[float, int], Task]]] = {}
+        self._heaps: dict[LoadedPipeline, list[_Entry]] = {}
+        self._lengths: Counter[LoadedPipeline] = Counter()  # Without the entries that are to be skipped.
         self._arrivals = itertools.count()
 
     def __bool__(self) -> bool:
         return bool(self._heaps)
 
-    def length(self, program: LoadedPipeline) -> int:
-        return len(self._heaps.get(program, ()))
+    def length(self, pipeline: LoadedPipeline) -> int:
+        return self._lengths[pipeline]
 
     def put(self, task: Task) -> None:
-        # All age at one rate, so their order never changes and a heap can hold it.
+        # All tasks age at one rate, so their order never changes and a heap can hold it.
         task.rank = (time.monotonic() / SECONDS_PER_LEVEL - task.priority, next(self._arrivals))
         if task.stream and task.stream.is_busy:
-            task.stream.waiting.append(task)
+            task.stream.waiting[task] = None
             return
         if task.stream:
             task.stream.is_busy = True
-        self.put_back(task)
+        self._push(task)
 
-    def put_back(self, task: Task) -> None:
-        heapq.heappush(self._heaps.setdefault(task.program, []), (task.rank, task))
+    def put_first(self, task: Task) -> None:
+        """Put a task that must start again in front of all others."""
+        task.rank = (-math.inf, next(self._arrivals))
+        self._push(task)
 
-    def left(self, task: Task) -> None:
-        """The task is over, so the next of its stream may go."""
+    def let_next_in(self, task: Task) -> None:
+        """Queue the next task of this one's stream, now that this one is over."""
         if task.stream and task.stream.waiting:
-            self.put_back(task.stream.waiting.popleft())
+            following = next(iter(task.stream.waiting))
+            del task.stream.waiting[following]
+            self._push(following)
         elif task.stream:
             task.stream.is_busy = False
 
-    def first(self) -> Task | None:
-        return min((heap[0] for heap in self._heaps.values()), default=(None, None))[1]
+    def firsts(self) -> list[Task]:
+        """Give each pipeline's first task, in the order in which they should run."""
+        return [task for _, task in sorted(heap[0] for heap in self._heaps.values())]
 
-    def take(self, most: int) -> list[Task]:
-        """The first task, and those behind it that can share its window without slowing it to their level."""
-        first = self.first()
-        assert first
-        heap = self._heaps[first.program]
-        taken = [heapq.heappop(heap)[1]]
-        while heap and len(taken) < most and heap[0][1].priority == first.priority and not heap[0][1].alone:
-            taken.append(heapq.heappop(heap)[1])
-        if not heap:
-            del self._heaps[first.program]
+    def take(self, first: Task, most: int) -> list[Task]:
+        """Take this task, and those behind it that can share its window without slowing it to their level."""
+        taken = [first]
+        self._pop(first)
+        while len(taken) < most and (heap := self._heaps.get(first.pipeline)):
+            _, task = heap[0]
+            if task.priority != first.priority or task.runs_alone:
+                break
+            taken.append(task)
+            self._pop(task)
         return taken
 
     def remove(self, task: Task) -> bool:
+        """Take a task out if it is still waiting, and say whether it was."""
         if task.stream and task in task.stream.waiting:
-            task.stream.waiting.remove(task)
+            del task.stream.waiting[task]
             return True
-        heap = self._heaps.get(task.program, [])
-        if (task.rank, task) not in heap:
+        if not task.is_queued:
             return False
-        heap.remove((task.rank, task))
-        heapq.heapify(heap)
-        if not heap:
-            del self._heaps[task.program]
-        self.left(task)
+        self._pop(task)
+        self.let_next_in(task)
         return True
 
-    def drain(self, program: LoadedPipeline) -> Iterator[Task]:
-        while heap := self._heaps.pop(program, None):
-            for _, task in heap:
-                yield task
-                self.left(task)
+    def drain(self, pipeline: LoadedPipeline) -> Iterator[Task]:
+        """Take out all of a pipeline's tasks, but for those that wait behind a running task of their stream."""
+        while heap := self._heaps.get(pipeline):
+            _, task = heap[0]
+            self.remove(task)
+            yield task
+
+    def _push(self, task: Task) -> None:
+        task.is_queued = True
+        self._lengths[task.pipeline] += 1
+        heapq.heappush(self._heaps.setdefault(task.pipeline, []), (task.rank, task))
+
+    def _pop(self, task: Task) -> None:
+        """Mark the task as gone, and leave a task that is still queued at the top of its heap."""
+        pipeline, heap = task.pipeline, self._heaps[task.pipeline]
+        task.is_queued = False
+        self._lengths[pipeline] -= 1
+        if not self._lengths[pipeline]:
+            del self._heaps[pipeline], self._lengths[pipeline]
+        elif len(heap) > 2 * self._lengths[pipeline]:
+            heap[:] = sorted(entry for entry in heap if entry[1].is_queued)
+        else:
+            while not heap[0][1].is_queued:
+                heapq.heappop(heap)

@@ -10,18 +10,21 @@ import numpy as np
 from tightrope.runtime.execution.task import Task
 from tightrope.runtime.graph.steps import Read
 from tightrope.schemas.errors import InputError
-from tightrope.schemas.values import Image, Record, type_of
+from tightrope.schemas.values import type_of
 
 
 class Row:
+    """The values of one item or element, by slot."""
+
     __slots__ = ("sizes", "task", "values")
 
     def __init__(self, task: Task, values: dict[int, Any]) -> None:
         self.task = task
         self.values = values
-        self.sizes: dict[int, int] = {}  # Of the values that this row pays for.
+        self.sizes: dict[int, int] = {}  # Of the values that this row made, and so must release.
 
     def passes(self, guards: Sequence[int]) -> bool:
+        """Say whether the row takes part in a step with these guards."""
         return self.task.is_live and (not guards or all(map(self.values.get, guards)))
 
     def get(self, read: Read) -> Any:
@@ -29,6 +32,7 @@ class Row:
 
 
 def value_at(values: Mapping[int, Any], read: Read) -> Any:
+    """Give the value that `read` refers to, or None if it or anything on the way to it is null."""
     value = values.get(read.slot)
     for part in read.path:
         if value is None:
@@ -48,16 +52,3 @@ def _part_of(value: Any, part: str | int) -> Any:
     if isinstance(part, int) and isinstance(value, np.ndarray) and value.ndim:
         return np.array(value[part]) if -len(value) <= part < len(value) else None
     raise InputError(f"there is no {part!r} in {type_of(value)}")
-
-
-def exported(value: Any) -> Any:
-    """A value that the caller may keep and change. Read-only arrays are borrowed, or belong to the pipeline."""
-    if isinstance(value, np.ndarray):
-        return value if value.flags.writeable else value.copy()
-    if isinstance(value, str | int | float) or value is None:
-        return value
-    if isinstance(value, Mapping):
-        return Record({name: exported(each) for name, each in value.items()})
-    if isinstance(value, list | tuple):
-        return [exported(each) for each in value]
-    return exported(value.pixels) if isinstance(value, Image) else getattr(value, "name", value)

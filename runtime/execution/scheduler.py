@@ -1,70 +1,84 @@
-"""Lanes: threads that each take a window from the queue when its claims fit, and run it."""
+"""Lanes: threads that each take a window from the queue when its claims fit, and run it.
+
+A window whose op has not returned for a while has *stalled*. If another pipeline is waiting, a stalled window keeps
+only the memory that it holds and no longer counts as a lane, so that one stuck Python call stops only its own pipeline.
+"""
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from time import perf_counter
 
-from tightrope.runtime.execution.loaded import LoadedPipeline
-from tightrope.runtime.execution.queue import Queue
+from tightrope.runtime.execution.loaded import BoundPlan, LoadedPipeline
+from tightrope.runtime.execution.queue import TaskQueue
+from tightrope.runtime.execution.steps import run_window
 from tightrope.runtime.execution.task import Task
 from tightrope.runtime.execution.window import Window
-from tightrope.runtime.memory.claim import admit
-from tightrope.runtime.memory.pool import Pool, PoolLock
+from tightrope.runtime.memory.claim import Claim
+from tightrope.runtime.memory.manager import MemoryManager
 from tightrope.runtime.system.cores import keep_to
 from tightrope.schemas.errors import Busy, PipelineError
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import format_size
 
+_STALL_SECONDS = 1.0
+_WATCH_SECONDS = 0.25
+
 _this_thread = threading.local()
 
 
-def is_in_a_window(scheduler: Scheduler) -> bool:
-    return getattr(_this_thread, "scheduler", None) is scheduler
-
-
 class Scheduler:
-    def __init__(self, ledger: PoolLock, pools: Mapping[str, Pool], most_pending: int, most_pending_bytes: int) -> None:
-        self._ledger = ledger
-        self._changed = ledger.changed
-        self._pools = pools
+    """The queue of one runtime, and the lanes that work through it. All its state is under the pool's lock."""
+
+    def __init__(self, memory: MemoryManager, most_pending: int, most_pending_bytes: int) -> None:
+        self._memory = memory
+        self._lock = memory.lock
+        self._changed = memory.lock.changed
         self._most_pending = most_pending
         self._most_pending_bytes = most_pending_bytes
-        self._queue = Queue()
+        self._queue = TaskQueue()
         self._running: list[Window] = []
+        self._stalled = 0  # How many of the running windows have stalled.
         self._threads: list[threading.Thread] = []
+        self._watchdog: threading.Thread | None = None
         self._pauses = 0
-        self._has_pinned = False
-        self._is_closed = False
-        self.lanes = 1
-        self.pending = 0
+        self._has_pinned_a_lane = False
+        self._closed = threading.Event()
         self._pending_bytes = 0
+        self.pending = 0  # The tasks that have been submitted and have not finished.
+        self.lanes = 1
 
-    def submit(self, tasks: Sequence[Task], *, bounded: bool = False) -> None:
-        """Callers that wait, or that look ahead only so far, bound themselves."""
+    def is_in_a_window(self) -> bool:
+        """Say whether the calling thread is running a node, and so must not wait for this scheduler."""
+        return getattr(_this_thread, "scheduler", None) is self
+
+    def submit(self, tasks: Sequence[Task], *, is_bounded: bool = False) -> None:
+        """Queue tasks. Only bounded ones can raise Busy: callers that wait for their results bound themselves."""
         with self._changed:
             for task in tasks:
-                if task.program.is_closed:
+                if task.pipeline.is_closed:
                     raise PipelineError("the pipeline is closed")
-                if bounded and self.pending >= self._most_pending:
-                    raise Busy(f"{self.pending} items are pending; wait for some, or raise `max_pending`")
-                if bounded and self._pending_bytes and self._pending_bytes + task.nbytes > self._most_pending_bytes:
-                    pending = format_size(self._pending_bytes)
-                    raise Busy(f"{pending} of inputs are pending; wait for some, or raise `max_pending_bytes`")
+                if is_bounded:
+                    self._refuse_if_full(task)
                 self.pending += 1
-                self._pending_bytes += task.nbytes
-                self._queue.put(task)
-            self._start_lanes()
-            self._changed.notify_all()
+                self._pending_bytes += task.input_bytes
+                if task.runs_alone:
+                    self._queue.put_first(task)
+                else:
+                    self._queue.put(task)
+            self._wake_lanes()
 
     def run_here(self, task: Task) -> bool:
-        """Run a quick task on the caller's thread if it could start at once. Waking a lane can take longer."""
+        """Run a task on the caller's thread if it could start at once, and say whether it did."""
         with self._changed:
-            if self._queue or task.program.is_closed or (task.stream and task.stream.is_busy):
+            if self._queue or (task.stream and task.stream.is_busy):
                 return False
-            if (window := self._admit(task, [task])) is None:
+            if not self._has_free_lane() or self._must_be_passed(task) or not self._has_room_for(task):
                 return False
+            window = self._open_window([task])
             self.pending += 1
             if task.stream:
                 task.stream.is_busy = True
@@ -74,22 +88,34 @@ class Scheduler:
     def cancel(self, task: Task) -> None:
         with self._changed:
             task.cancel()
-            if was_waiting := not task.is_running and self._queue.remove(task):
+            was_waiting = self._queue.remove(task)
+            if was_waiting:
                 self._count_off(task)
                 self._changed.notify_all()
         if was_waiting:
             task.finish()
 
-    def retire(self, program: LoadedPipeline) -> None:
-        """Cancel all its work, and wait until the engines have let go."""
+    def withdraw(self, task: Task) -> bool:
+        """Forget a task that is waiting or done, as if it had never been submitted. Returns False if it is running."""
         with self._changed:
-            program.is_closed = True
+            if self._queue.remove(task):
+                self.pending -= 1
+                return True
+            if task.is_done:
+                task.pipeline.count_items(-1, -(task.error is not None))
+            return task.is_done
+
+    def retire(self, pipeline: LoadedPipeline) -> None:
+        """Cancel all of a pipeline's work, and wait until its windows have ended."""
+        with self._changed:
+            pipeline.is_closed = True
             for window in self._running:
-                for task in window.tasks if window.program is program else ():
-                    task.cancel()
-            dropped = list(self._queue.drain(program))
-            self._changed.wait_for(lambda: not program.running)
-            dropped += self._queue.drain(program)
+                if window.pipeline is pipeline:
+                    for task in window.tasks:
+                        task.cancel()
+            dropped = list(self._queue.drain(pipeline))
+            self._changed.wait_for(lambda: not pipeline.running)
+            dropped += self._queue.drain(pipeline)
             for task in dropped:
                 task.cancel()
                 self._count_off(task)
@@ -99,103 +125,218 @@ class Scheduler:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No window runs inside the block."""
+        """Let the running windows end or stall, and start no others until the block ends."""
         try:
             with self._changed:
                 self._pauses += 1
-                self._changed.wait_for(lambda: not self._running)
+                if self._running:
+                    self.watch_for_stalls()
+                    self._changed.notify_all()
+                self._changed.wait_for(lambda: len(self._running) == self._stalled)
             yield
         finally:
             with self._changed:
                 self._pauses -= 1
-                self._start_lanes()
-                self._changed.notify_all()
+                self._wake_lanes()
+
+    def plans_in_use(self) -> list[BoundPlan]:
+        with self._changed:
+            return [window.bound for window in self._running]
+
+    def running_seconds(self, pipeline: LoadedPipeline) -> float:
+        """Give how long the pipeline's oldest window has been running, or 0 if none is."""
+        with self._changed:
+            starts = [window.started for window in self._running if window.pipeline is pipeline]
+        return perf_counter() - min(starts) if starts else 0.0
+
+    def watch_for_stalls(self) -> None:
+        """Start the thread that looks for stalled windows. A runtime with one pipeline has no need of it."""
+        if self._watchdog is None:
+            self._watchdog = threading.Thread(target=self._watch, name="tightrope-watchdog", daemon=True)
+            self._watchdog.start()
 
     def close(self) -> None:
         with self._changed:
-            self._is_closed = True
+            self._closed.set()
             self._changed.notify_all()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        for thread in (*self._threads, self._watchdog):
+            if thread and thread is not threading.current_thread():
                 thread.join()
 
-    def _start_lanes(self) -> None:
-        while len(self._threads) < min(self.lanes, self.pending):
+    def _refuse_if_full(self, task: Task) -> None:
+        if self.pending >= self._most_pending:
+            raise Busy(f"{self.pending} items are pending; wait for some, or raise `max_pending`")
+        if self._pending_bytes and self._pending_bytes + task.input_bytes > self._most_pending_bytes:
+            pending = format_size(self._pending_bytes)
+            raise Busy(f"{pending} of inputs are pending; wait for some, or raise `max_pending_bytes`")
+
+    def _count_off(self, task: Task) -> None:
+        self.pending -= 1
+        self._pending_bytes -= task.input_bytes
+        task.pipeline.count_items(1, task.error is not None)
+
+    # Lanes.
+
+    def _wake_lanes(self) -> None:
+        wanted = self.lanes + len(self._running) - self._working_windows()
+        while len(self._threads) < min(wanted, self.pending):
             self._threads.append(threading.Thread(target=self._lane, name="tightrope-lane", daemon=True))
             self._threads[-1].start()
+        self._changed.notify_all()
 
     def _lane(self) -> None:
         while True:
             with self._changed:
-                while (window := self._admit(self._queue.first())) is None:
-                    if self._is_closed:
+                while (window := self._next_window()) is None:
+                    if self._closed.is_set():
                         return
                     self._changed.wait()
-            if window.program.cores or self._has_pinned:
-                self._has_pinned = True
-                keep_to(window.program.cores)
+            if window.graph.cores or self._has_pinned_a_lane:
+                self._has_pinned_a_lane = True
+                keep_to(window.graph.cores)
             self._run(window)
-            del window
-
-    def _admit(self, first: Task | None, tasks: list[Task] | None = None) -> Window | None:
-        running = self._running
-        if first is None or self._pauses or self._ledger.a_claim_is_waiting or len(running) >= self.lanes:
-            return None
-        program = first.program
-        claims = program.plan.claims
-        if running:
-            if program.is_closed or first.alone or running[0].tasks[0].alone or program.running >= program.lanes:
-                return None
-            opening = 0 if program.has_opened else program.lanes * program.plan.opening
-            if program.running and opening and opening > self._pools[HOST].spare:
-                return None  # The first window opens the sessions, and needs the others' room for that.
-            for place, pool in self._pools.items():
-                if pool.room(program.crew.staying.get(place, frozenset())) < claims.get(place, 0):
-                    return None
-        if tasks is None:
-            # Share what is queued between the lanes, so that they finish together.
-            fair = -(-self._queue.length(program) // program.lanes)
-            tasks = self._queue.take(1 if first.alone else min(program.window, fair))
-        has_company = not first.alone and bool(running or self._queue)
-        crew = program.solo if program.goes_solo(is_bulk=first.is_bulk, has_company=has_company) else program.crew
-        admitted = {
-            place: admit(pool, claims.get(place, 0), crew.staying.get(place, frozenset()), crew.cycle)
-            for place, pool in self._pools.items()
-        }
-        for task in tasks:
-            task.is_running = True
-        program.running += 1
-        running.append(Window(program, tasks, admitted, crew))
-        return running[-1]
+            del window  # An idle lane must not keep its last results alive.
 
     def _run(self, window: Window) -> None:
-        outer, _this_thread.scheduler = getattr(_this_thread, "scheduler", None), self
+        outer = getattr(_this_thread, "scheduler", None)
+        _this_thread.scheduler = self
         try:
-            window.run()
+            run_window(window)
         finally:
             _this_thread.scheduler = outer
-            finished = []
             with self._changed:
-                self._running.remove(window)
-                window.program.running -= 1
-                for task in window.tasks:
-                    task.is_running = False
-                    if task.restarts and task.error is None:
-                        task.restarts, task.is_live, task.alone = False, True, True
-                        task.rank = (-float("inf"), id(task))
-                        self._queue.put_back(task)
-                        self._start_lanes()
-                    else:
-                        self._queue.left(task)
-                        self._count_off(task)
-                        finished.append(task)
-                if self._queue or self._pauses or self._ledger.a_claim_is_waiting or window.program.is_closed:
-                    self._changed.notify_all()
+                finished = self._close_window(window)
             for task in finished:
                 task.finish()
 
-    def _count_off(self, task: Task) -> None:
-        self.pending -= 1
-        self._pending_bytes -= task.nbytes
-        task.program.stats.items += 1
-        task.program.stats.failed += task.error is not None
+    # Admission.
+
+    def _working_windows(self) -> int:
+        """Count the windows that take up a lane. One that waits for a stalled window's memory is as good as stalled."""
+        if not self._stalled:
+            return len(self._running)
+        return len(self._running) - self._stalled - self._lock.a_claim_is_waiting
+
+    def _has_free_lane(self) -> bool:
+        if self._pauses or self._working_windows() >= self.lanes:
+            return False
+        if self._lock.a_claim_is_waiting and not self._stalled:
+            return False
+        return not self._running or self._stalled > 0 or not self._running[0].runs_alone
+
+    def _next_window(self) -> Window | None:
+        if not self._queue or not self._has_free_lane():
+            return None
+        for first in self._queue.firsts():
+            if self._must_be_passed(first):
+                continue
+            # A task that waits for memory is not overtaken, or smaller ones could starve it.
+            if not self._has_room_for(first):
+                return None
+            return self._open_window(self._queue.take(first, self._window_size(first)))
+        return None
+
+    def _must_be_passed(self, task: Task) -> bool:
+        """Say whether the task cannot start however long other pipelines hold back, so that they may go first."""
+        pipeline = task.pipeline
+        if pipeline.is_closed or pipeline.running >= pipeline.bound.lanes:
+            return True
+        if not self._stalled:
+            return False
+        if task.runs_alone:
+            return True
+        least = pipeline.bound.plan.least
+        is_short = any(pool.room() < least.get(place, 0) for place, pool in self._memory.pools.items())
+        return is_short and not self._working_windows()
+
+    def _has_room_for(self, task: Task) -> bool:
+        """Say whether the task's window fits beside those that are working. With none, it takes what there is."""
+        if not self._working_windows():
+            return True
+        if task.runs_alone:
+            return False
+        pipeline, pools = task.pipeline, self._memory.pools
+        bound = pipeline.bound
+        if pipeline.running and not pipeline.has_opened and bound.lanes * bound.plan.opening > pools[HOST].spare:
+            return False  # The first window opens the sessions, and needs the others' room for that.
+        staying, claims = bound.lane_sessions.staying, bound.plan.claims
+        return all(pool.room(staying.get(place, frozenset())) >= claims.get(place, 0) for place, pool in pools.items())
+
+    def _window_size(self, first: Task) -> int:
+        pipeline = first.pipeline
+        if first.runs_alone:
+            return 1
+        # What is queued is shared between the lanes, so that they finish together.
+        size = min(pipeline.window_size, math.ceil(self._queue.length(pipeline) / pipeline.bound.lanes))
+        if size == 1:
+            return 1
+        plan, room = pipeline.bound.plan, self._memory.pools[HOST].room()
+        claim, least = plan.claims[HOST], plan.least[HOST]
+        if room >= claim:
+            return size
+        # Reservations have taken some of the planned room, so the window narrows in proportion.
+        fitting = (plan.batch_sizes.window - 1) * (room - least) // max(1, claim - least)
+        return min(size, 1 + max(0, fitting))
+
+    def _open_window(self, tasks: list[Task]) -> Window:
+        first, pipeline = tasks[0], tasks[0].pipeline
+        is_alone = first.runs_alone or not (self._running or self._queue)
+        sessions = pipeline.sessions_for_window(is_bulk=first.is_bulk, is_alone=is_alone)
+        limits = pipeline.bound.plan.claims
+        claims = {
+            place: Claim(pool, limits.get(place, 0), sessions.staying.get(place, frozenset()), sessions.cycle)
+            for place, pool in self._memory.pools.items()
+        }
+        window = Window(pipeline, tasks, claims, sessions, self._memory, self._resume)
+        pipeline.running += 1
+        self._running.append(window)
+        return window
+
+    def _close_window(self, window: Window) -> list[Task]:
+        """Queue the window's tasks that must start again, and give the others."""
+        self._running.remove(window)
+        window.pipeline.running -= 1
+        self._stalled -= window.has_stalled
+        finished = []
+        for task in window.tasks:
+            if task.restarts and task.error is None:
+                task.restarts = False
+                task.is_live = task.runs_alone = True
+                self._queue.put_first(task)
+            else:
+                self._queue.let_next_in(task)
+                self._count_off(task)
+                finished.append(task)
+        lock = self._lock
+        if self._queue:
+            self._wake_lanes()
+        elif self._pauses or lock.a_claim_is_waiting or lock.waiting_reservations or window.pipeline.is_closed:
+            self._changed.notify_all()
+        return finished
+
+    # Stalls.
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_WATCH_SECONDS):
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._pauses or self._closed.is_set())
+                self._find_stalls()
+
+    def _find_stalls(self) -> None:
+        waiting = {task.pipeline for task in self._queue.firsts()}
+        for window in self._running:
+            is_in_the_way = self._pauses or waiting - {window.pipeline}
+            if is_in_the_way and window.stall_if_slower_than(_STALL_SECONDS):
+                self._stalled += 1
+        if self._stalled:
+            self._wake_lanes()
+
+    def _resume(self, window: Window) -> None:
+        """Give a stalled window whose op has returned its room back. It must not allocate while a plan is installed."""
+        with self._changed:
+            self._changed.wait_for(lambda: not (window.has_stalled and self._pauses))
+            if window.has_stalled:
+                window.has_stalled = False
+                self._stalled -= 1
+                for claim in window.claims.values():
+                    claim.widen()

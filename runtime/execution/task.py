@@ -1,92 +1,123 @@
-"""One item on its way through a pipeline."""
+"""One item on its way through a pipeline, and the stream that it may belong to."""
 
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from tightrope.runtime.execution.loaded import LoadedPipeline
+from tightrope.runtime.execution.loaded import LoadedPipeline
+from tightrope.runtime.memory.reservation import Reservation
 
 _NO_NAMES: frozenset[str] = frozenset()
 
 
 class StreamState:
-    """What one stream's last item left. Its items run one at a time, in the order given."""
+    """What one stream's last item left for the next. Its items run one at a time, in the order given."""
 
-    def __init__(self) -> None:
-        self.values: dict[int, Any] = {}
-        self.waiting: deque[Task] = deque()
+    def __init__(self, reservations: Mapping[str, Reservation], planned_bytes: Mapping[str, int]) -> None:
+        self.values: dict[int, Any] = {}  # By slot.
+        self.reservations = reservations  # By place, for the values.
+        self.planned_bytes = planned_bytes  # By place: the part of the values that the plan has room for already.
+        self.waiting: dict[Task, None] = {}  # The tasks behind the one that is queued or running.
         self.is_busy = False
+        self.is_closed = False
+
+    def close(self) -> None:
+        """Release its memory, once the items that were submitted have finished."""
+        self.is_closed = True
+        self.release_if_done()
+
+    def release_if_done(self) -> None:
+        if self.is_closed and not self.is_busy:
+            for reservation in self.reservations.values():
+                reservation.release()
 
 
 class Task:
+    """One item: its inputs, its place in the queue, and in the end its outputs or its error."""
+
     __slots__ = (
         "_done",
-        "alone",
         "error",
+        "input_bytes",
         "inputs",
         "is_bulk",
+        "is_done",
         "is_live",
-        "is_running",
-        "nbytes",
+        "is_ordered",
+        "is_queued",
         "on_device",
         "on_done",
         "outputs",
         "owner",
+        "pipeline",
         "priority",
-        "program",
         "rank",
+        "reservation",
         "restarts",
-        "stop",
+        "result_bytes",
+        "runs_alone",
+        "stop_engine",
         "stream",
+        "was_crowded",
     )
 
     def __init__(
         self,
-        program: LoadedPipeline,
+        pipeline: LoadedPipeline,
         inputs: Mapping[str, Any],
         *,
         stream: StreamState | None = None,
         priority: int = 0,
-        is_bulk: bool = False,
         owner: object = None,
     ) -> None:
-        self.program = program
+        self.pipeline = pipeline
         self.inputs = inputs
         self.stream = stream
+        self.is_ordered = stream is not None
         self.priority = priority
-        self.is_bulk = is_bulk  # More are expected behind it.
-        self.owner = owner  # Kept alive until the task is done.
-        self.nbytes = 0  # What it counts for in the queue.
-        self.rank = (0.0, 0)
-        self.is_live = True  # Its rows take part in steps.
-        self.is_running = False
-        self.alone = False  # It was too large for company, and runs again with the budget to itself.
-        self.restarts = False
-        self.stop: Callable[[], None] | None = None  # Stops the engine, if it is working only for dead tasks.
+        self.owner = owner  # It is kept alive until the task is done.
+        self.on_device: frozenset[str] = _NO_NAMES  # These outputs are not to be copied to the host.
         self.on_done: Callable[[Task], None] | None = None
-        self.on_device: frozenset[str] = _NO_NAMES  # The outputs that are not to be copied to the host.
+
+        self.is_bulk = False  # More items are expected behind it.
+        self.input_bytes = 0  # What it counts for against `max_pending_bytes`.
+        self.reservation: Reservation | None = None  # It is set if the result may have to wait for its reader.
+        self.result_bytes = 0  # How much of that reservation is for the result.
+
+        self.rank = (0.0, 0)
+        self.is_queued = False
+        self.is_live = True  # Its rows take part in steps.
+        self.restarts = False  # Its window had no room for it, so it goes back into the queue.
+        self.runs_alone = False  # It runs with the budget to itself.
+        self.stop_engine: Callable[[], None] | None = None  # It stops a run that no live task needs.
+
         self.outputs: dict[str, Any] = {}
         self.error: BaseException | None = None
+        self.was_crowded = False  # It was refused while waiting results held memory.
+        self.is_done = False
         self._done = threading.Lock()
         self._done.acquire()
 
     def fail(self, error: BaseException) -> None:
+        """Take the task out of all further steps. The first error is the one that is reported."""
         if self.error is None:
             self.error = error
         self.is_live = False
 
     def cancel(self) -> None:
         self.fail(CancelledError())
-        if stop := self.stop:
+        if stop := self.stop_engine:
             stop()
 
     def finish(self) -> None:
-        self.inputs, self.owner = {}, None
+        """Let go of the inputs, and tell whoever is waiting. The caller must not hold the pool's lock."""
+        if self.stream:
+            self.stream.release_if_done()
+        self.inputs, self.owner, self.stream = {}, None, None
+        self.is_done = True
         self._done.release()
         on_done, self.on_done = self.on_done, None  # Or a cycle would keep the outputs until the next collection.
         if on_done:

@@ -1,236 +1,112 @@
-"""Runs a plan's steps over a window of rows, in one lane."""
+"""A window: the tasks that one lane takes through a pipeline together, and the memory that they hold."""
 
 from __future__ import annotations
 
-import itertools
-import logging
-import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from tightrope.nodes.tensors import as_tensor
-from tightrope.runtime.execution.inference import Inference
+from tightrope.nodes.base import Op
+from tightrope.runtime.execution.failures import item_error, too_large
 from tightrope.runtime.execution.loaded import LoadedPipeline, SessionSet, Tally
-from tightrope.runtime.execution.rows import Row, exported
+from tightrope.runtime.execution.rows import Row
 from tightrope.runtime.execution.task import Task
-from tightrope.runtime.graph.steps import Call, Copy, Infer, Loop, Step
 from tightrope.runtime.memory.claim import Claim, Shortage
-from tightrope.runtime.memory.workspace import Workspace
-from tightrope.schemas.device_tensor import DeviceTensor
-from tightrope.schemas.errors import EngineError, InputError, TightropeError
+from tightrope.runtime.memory.manager import MemoryManager
+from tightrope.runtime.memory.work_block import WorkBlock
 from tightrope.schemas.facts import HOST
-from tightrope.schemas.types import TensorType
-from tightrope.schemas.values import size_of, type_of
-
-_log = logging.getLogger("tightrope")
+from tightrope.schemas.values import size_of
 
 
 class Window:
+    """What the steps of one window share. Every value that a row keeps goes through here, and so into a claim."""
+
     def __init__(
-        self, program: LoadedPipeline, tasks: Sequence[Task], claims: Mapping[str, Claim], crew: SessionSet
+        self,
+        pipeline: LoadedPipeline,
+        tasks: Sequence[Task],
+        claims: Mapping[str, Claim],
+        sessions: SessionSet,
+        memory: MemoryManager,
+        resume: Callable[[Window], None],
     ) -> None:
-        self.program = program
+        self.pipeline = pipeline
+        self.bound = pipeline.bound
+        self.graph = self.bound.plan.graph
         self.tasks = tasks
-        self.claims = claims
-        self.crew = crew
-        self.graph = program.plan.graph
+        self.claims = claims  # By place.
+        self.sessions = sessions
+        self.memory = memory
+        self.runs_alone = tasks[0].runs_alone
+        self.loop_width = 1 if self.runs_alone else self.bound.plan.batch_sizes.width
+        self.started = perf_counter()
         self.tally = Tally()
-        self.largest_work: dict[Workspace, int] = {}
-        self._width = 1 if tasks[0].alone else program.plan.pace.width
-        self._is_narrow = len(tasks) == 1 and self._width == 1
+        self.largest_work: dict[WorkBlock, int] = {}
+        self.has_stalled = False
+        self._resume = resume
+        self._op_started: float | None = None
 
-    def run(self) -> None:
-        started = perf_counter()
-        try:
-            self._run_items()
-        except BaseException as error:
-            # Not an item's fault: Ctrl-C on the caller's own thread, or a fault in Tightrope.
-            for task in self.tasks:
-                task.fail(error)
-        finally:
-            try:
-                for workspace in self.program.workspaces.values():
-                    workspace.window_ended(self.largest_work.get(workspace, 0))
-            except Exception:
-                _log.exception("could not give work memory back")  # The items are done, and the lane must go on.
-            for claim in self.claims.values():
-                claim.close()
-            self.program.record(self.tally, len(self.tasks), perf_counter() - started)
+    @property
+    def is_narrow(self) -> bool:
+        """It has one row at a time, so starting its item again would find no more room."""
+        return len(self.tasks) == 1 and self.loop_width == 1
 
-    def _run_items(self) -> None:
-        graph, rows = self.graph, []
-        for task in self.tasks:
-            values = {slot: task.inputs[name] for name, slot in graph.inputs.items()}
-            values.update(graph.constants)
-            if task.stream:
-                values.update(task.stream.values)
-            rows.append(Row(task, values))
-        self._block(graph.steps, rows)
-        for row in rows:
-            if row.task.is_live:
-                try:
-                    self._conclude(row)
-                except Exception as error:
-                    self.fail(row.task, "outputs", error)
-
-    def _conclude(self, row: Row) -> None:
-        kept = {}
-        for state in self.graph.states:
-            if (value := row.get(state.next)) is None:
-                continue  # Its maker was skipped, so it stays as it was.
-            if not isinstance(kind := type_of(value), TensorType) or not kind.agrees_with(state.type):
-                raise InputError(f"the state {state.name!r} is {state.type}, but its next value is {kind}")
-            if isinstance(value, np.ndarray):
-                value = value.copy()
-                value.flags.writeable = False
-            kept[state.slot] = value
-        row.task.outputs = {name: exported(row.get(read)) for name, read in self.graph.outputs.items()}
-        for name in row.task.on_device:
-            key, read = self.graph.device_outputs[name]
-            if (value := row.get(read)) is not None:
-                row.task.outputs[name] = DeviceTensor(self.program.workspaces[key].backend, value)
-        if row.task.stream:
-            row.task.stream.values.update(kept)
-
-    def fail(self, task: Task, name: str, error: Exception) -> None:
-        if not task.is_live:
-            return
-        if isinstance(error, Shortage):
-            if task.alone or (error.is_alone and self._is_narrow):
-                task.fail(self.program.explain(self.program, error.place, error.needed, task.inputs))
-            else:
-                task.restarts, task.is_live = True, False
-            return
-        _log.debug("%s failed", name, exc_info=error)
-        cause = str(error) if isinstance(error, TightropeError) else f"{type(error).__name__}: {error}"
-        failure = (EngineError if isinstance(error, EngineError) else InputError)(f"{name}: {cause}")
-        # The cause is for debugging, but its frames would keep tensors alive that are counted as freed.
-        failure.__cause__ = None if isinstance(error, TightropeError) else _without_frames(error)
-        task.fail(failure)
+    def claim_for(self, slot: int) -> Claim:
+        return self.claims[self.graph.places.get(slot, HOST)]
 
     def keep(self, row: Row, slot: int, value: Any) -> None:
-        claim, nbytes = self.claims[self.graph.places.get(slot, HOST)], size_of(value)
-        claim.reserve(nbytes)
-        row.values[slot], row.sizes[slot] = value, nbytes
+        """Put a value into a row's slot, and count it at its real size."""
+        nbytes = size_of(value)
+        self.claim_for(slot).reserve(nbytes)
+        row.values[slot] = value
+        row.sizes[slot] = nbytes
 
     def free(self, rows: Iterable[Row], slots: Sequence[int]) -> None:
         for row in rows:
             for slot in slots:
                 row.values.pop(slot, None)
-                self.claims[self.graph.places.get(slot, HOST)].release(row.sizes.pop(slot, 0))
+                self.claim_for(slot).release(row.sizes.pop(slot, 0))
 
-    def _spent(self, name: str, started: float, kind: str = "step") -> None:
+    def run_op(self, op: Op, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        """Call an op. This is the one place where a window can be found to have stalled."""
+        self._op_started = perf_counter()
+        try:
+            return op.run(*args, **named)
+        finally:
+            self._op_started = None
+            if self.has_stalled:
+                self._resume(self)
+
+    def stall_if_slower_than(self, seconds: float) -> bool:
+        """Narrow the claims if an op has been running for this long, and say whether it did. Hold the lock for it."""
+        started = self._op_started
+        if self.has_stalled or started is None or perf_counter() - started < seconds:
+            return False
+        # The flag is set before the second look, so an op that returns meanwhile either sees it or is seen.
+        self.has_stalled = True
+        if self._op_started != started:
+            self.has_stalled = False
+            return False
+        for claim in self.claims.values():
+            claim.narrow()
+        return True
+
+    def fail(self, task: Task, node: str, error: BaseException, op: Op | None = None) -> None:
+        """End one task with an error from `node`. If it only ran short of room beside others, it starts again alone."""
+        if not task.is_live:
+            return
+        if not isinstance(error, Shortage):
+            task.fail(item_error(node, error, op))
+        elif error.is_alone and self.is_narrow:
+            task.was_crowded = self.memory.pools[HOST].queue_overflow > 0
+            task.fail(too_large(node, error, self.bound, self.memory, task.inputs))
+        else:
+            task.restarts = True
+            task.is_live = False
+
+    def note_time(self, name: str, started: float, kind: str = "step") -> None:
+        """Record that a step, which began at `started`, has just ended."""
         ended = perf_counter()
         self.tally.seconds[name] = self.tally.seconds.get(name, 0.0) + ended - started
-        if self.program.observer:
-            self.program.observer(kind, name, started, ended)
-
-    def _block(self, steps: Sequence[Step], rows: Sequence[Row]) -> None:
-        for phase in self.program.phases[id(steps)]:
-            if isinstance(phase, tuple):
-                for row in rows:
-                    for call in phase:
-                        if row.passes(call.guards):
-                            started = perf_counter()
-                            self._call(call, row)
-                            self._spent(call.name, started)
-                        self.free((row,), call.frees)
-                if self.claims[HOST].pool.is_tight:
-                    self.claims[HOST].settle()
-                continue
-            if active := [row for row in rows if row.passes(phase.guards)]:
-                started = perf_counter()
-                if isinstance(phase, Infer):
-                    Inference(self, phase).run(active, rows)
-                elif isinstance(phase, Copy):
-                    for row in active:
-                        self._copy(phase, row)
-                else:
-                    self._loop(phase, active)
-                self._spent(phase.name, started, "copy" if isinstance(phase, Copy) else "step")
-            self.free(rows, phase.frees)
-
-    def _call(self, call: Call, row: Row) -> None:
-        claim = self.claims[self.graph.places.get(call.output, HOST)]
-        try:
-            args = [row.get(read) for read in call.args]
-            named = {port: row.get(read) for port, read in call.named.items()}
-            if not call.takes_null and any(value is None for value in (*args, *named.values())):
-                return
-            cost = call.op.cost(*args, **named)
-            claim.reserve(cost)
-            try:
-                value = call.op.run(*args, **named)
-            finally:
-                claim.release(cost)
-            self.keep(row, call.output, value)
-        except Exception as error:
-            self.fail(row.task, call.name, error)
-        except SystemExit as error:
-            self.fail(row.task, call.name, InputError(f"it called exit({error.code!r})"))
-
-    def _copy(self, copy: Copy, row: Row) -> None:
-        backend = self.program.workspaces[copy.backend].backend
-        claim = self.claims[self.graph.place_of(copy.output)]
-        try:
-            if (value := row.get(copy.source)) is None or (copy.only_for and copy.only_for <= row.task.on_device):
-                return
-            if isinstance(value, DeviceTensor):  # The caller's, and there already.
-                if type(value._backend) is not type(backend):
-                    raise InputError(f"{value!r} belongs to another engine; give its `.numpy()`")
-                self.keep(row, copy.output, value._held)
-                return
-            value = value if copy.to_host else as_tensor(value, None)
-            claim.reserve(nbytes := size_of(value))
-            try:
-                moved = backend.download(value) if copy.to_host else backend.upload(value)
-            finally:
-                claim.release(nbytes)
-            self.keep(row, copy.output, moved)
-            self.tally.copied.append((copy.to_host, nbytes))
-        except Exception as error:
-            self.fail(row.task, f"copying {copy.name}", error)
-
-    def _elements(self, loop: Loop, rows: Sequence[Row]) -> Iterator[tuple[Row, Row]]:
-        for row in rows:
-            try:
-                if (elements := row.get(loop.over)) is None:
-                    continue
-                if not isinstance(elements, list | tuple) and not getattr(elements, "ndim", 0):
-                    raise InputError(f"`for_each` needs a list, but got {type_of(elements)}")
-                self.keep(row, loop.output, [])
-            except Exception as error:
-                self.fail(row.task, loop.name, error)
-                continue
-            for element in elements:
-                if row.task.is_live:
-                    value = as_tensor(element, None) if isinstance(elements, np.ndarray) else element
-                    yield row, Row(row.task, {**row.values, loop.element: value})
-
-    def _loop(self, loop: Loop, rows: Sequence[Row]) -> None:
-        elements, host = self._elements(loop, rows), self.claims[HOST]
-        while chunk := list(itertools.islice(elements, self._width)):
-            self._block(loop.steps, [inner for _, inner in chunk])
-            for row, inner in chunk:
-                try:
-                    is_kept = inner.passes(() if loop.keep is None else (loop.keep,))
-                    result = inner.get(loop.result) if is_kept else None
-                    self.free((inner,), list(inner.sizes))
-                    if is_kept:
-                        host.reserve(nbytes := size_of(result))
-                        row.sizes[loop.output] += nbytes
-                        row.values[loop.output].append(result)
-                except Exception as error:
-                    self.fail(row.task, loop.name, error)
-            del chunk, inner
-
-
-def _without_frames(error: Exception) -> Exception:
-    """Its traceback as text. Even a cleared frame keeps its callers alive, and with them the whole window."""
-    text = "".join(traceback.format_exception(error))
-    error.__traceback__ = error.__cause__ = error.__context__ = None
-    error.add_note(text)
-    return error
+        if self.pipeline.observer:
+            self.pipeline.observer(kind, name, started, ended)

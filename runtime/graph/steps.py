@@ -1,24 +1,34 @@
-"""A checked pipeline as steps over numbered slots. A slot holds one value for each row, or null."""
+"""A checked pipeline as steps over numbered slots. A slot holds one value for each row, or null.
+
+A row is an item, or one element of a list that a `for_each` block runs over.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from tightrope.nodes.base import Op
 from tightrope.nodes.input_kind import InputKind
 from tightrope.runtime.graph.ports import Port
-from tightrope.schemas.facts import HOST, Settings, Source
+from tightrope.schemas.facts import HOST, ModelFacts, Settings, Source
 from tightrope.schemas.spec import ModelSpec
 from tightrope.schemas.types import TensorType, Type
+from tightrope.schemas.units import MiB
 
 BackendKey = tuple[str, str]  # The engine and the device.
+
+SEGMENT_BYTES = 10 * MiB
 
 
 @dataclass(frozen=True, slots=True)
 class Read:
+    """A reference to the value in a slot, or to a part of it."""
+
     slot: int
     path: tuple[str | int, ...] = ()  # Fields and indexes into the value.
 
@@ -27,11 +37,13 @@ class Read:
 class _Step:
     name: str
     guards: tuple[int, ...] = ()  # A row takes part only if all these are true, and nothing that it reads is null.
-    frees: tuple[int, ...] = ()
+    frees: tuple[int, ...] = ()  # The slots that no later step reads.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Call(_Step):
+    """Runs an op on the host, once for each row."""
+
     op: Op
     args: tuple[Read, ...]
     named: Mapping[str, Read] = field(default_factory=dict)
@@ -49,7 +61,7 @@ class Call(_Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Infer(_Step):
-    """Each of the model's segments in turn, over all the rows."""
+    """Runs each of a model's segments in turn, over all the rows."""
 
     model: str
     inputs: Mapping[str, Read]
@@ -66,7 +78,7 @@ class Infer(_Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Copy(_Step):
-    """Between the host and a backend's device."""
+    """Copies a tensor between the host and a backend's device."""
 
     source: Read
     output: int
@@ -97,11 +109,12 @@ class Loop(_Step):
 
     @property
     def ends(self) -> tuple[Read, ...]:
-        """What is read when the body is done."""
+        """These values are read when the body is done."""
         return (self.result,) if self.keep is None else (self.result, Read(self.keep))
 
     @property
     def reads(self) -> tuple[Read, ...]:
+        """A loop reads its list, and whatever its body uses that is made outside it."""
         inner = {self.element, *(slot for step in self.steps for slot in step.writes)}
         used = {slot for step in self.steps for slot in slots_used(step)} | {read.slot for read in self.ends}
         return (self.over, *map(Read, sorted(used - inner)))
@@ -115,43 +128,24 @@ Step = Call | Infer | Copy | Loop
 
 
 def slots_used(step: Step) -> set[int]:
+    """Give the slots that must be alive for the step: those that it reads, and its guards."""
     return {*step.guards, *(read.slot for read in step.reads)}
-
-
-def walk(steps: Sequence[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        if isinstance(step, Loop):
-            yield from walk(step.steps)
-
-
-def phases(steps: Sequence[Step]) -> Iterator[tuple[Call, ...] | Infer | Copy | Loop]:
-    """Neighbouring calls run row by row, so that a window holds what they end with and not whole photos."""
-    calls: list[Call] = []
-    for step in steps:
-        if isinstance(step, Call):
-            calls.append(step)
-            continue
-        if calls:
-            yield tuple(calls)
-            calls = []
-        yield step
-    if calls:
-        yield tuple(calls)
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """Where a model runs, and why. A place is a memory with a budget of its own: the host's, or a device's."""
+
     settings: Settings
-    place: str = HOST  # Whose budget pays for the weights and work memory.
-    tensor_place: str = HOST
+    place: str = HOST  # It holds the weights and the work memory.
+    tensor_place: str = HOST  # The engine takes and leaves tensors there.
     reason: str = ""
     runs_onnx_text: bool = False
     ends_on_host: bool = False  # Its step copies each batch to the device, and the outputs back.
 
     @property
     def ends_place(self) -> str:
-        """Where the step finds its inputs and leaves its outputs."""
+        """The step finds its inputs in this place, and leaves its outputs there."""
         return HOST if self.ends_on_host else self.tensor_place
 
     @property
@@ -161,28 +155,45 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class ModelUse:
+    """A model as one pipeline uses it."""
+
     spec: ModelSpec
     source: Source
     ports: Mapping[str, Port]
-    precision: str | None = None  # Where it was settled before the engine saw the model, with `notes` on how.
+    precision: str | None = None  # Set if it was chosen before the engine saw the model, with `notes` on how.
     notes: tuple[str, ...] = ()
-    folder: Path = field(default=Path(), compare=False)  # What the paths in its options start from.
-    is_lowered: bool = False  # It stands for an op.
+    folder: Path = field(default=Path(), compare=False)  # The paths in its options start from here.
+    is_lowered: bool = False  # It stands for an op that was moved onto a device.
+
+
+class Cut(Enum):
+    """Says which models are cut into segments: those with more bytes of weights than its value."""
+
+    NONE = math.inf
+    LARGE = 32 * MiB
+    ALL = SEGMENT_BYTES * 5 // 4  # It needs the least memory, so it decides the smallest budget.
+
+    def applies_to(self, use: ModelUse) -> bool:
+        return use.spec.variant == "auto" and use.source.signature.weight_bytes > self.value
 
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """`slot` holds what the stream's last item left: null for its first."""
+    """A tensor that each item of a stream leaves for the next."""
 
     name: str
-    slot: int
+    slot: int  # It holds what the last item left, and is null for the first.
     next: Read
     type: TensorType
-    current: int  # That, or else the initial value.
+    current: int  # It holds the same, or the initial value for the first item.
+    ranges: Mapping[int, range] = field(default_factory=dict)  # By axis, the sizes that it may grow through.
 
 
 @dataclass(frozen=True, slots=True)
 class Graph:
+    """A pipeline's steps, and all that is known about them. Each stage of compile.py fills in more of its fields."""
+
+    # From checking.
     steps: tuple[Step, ...]
     inputs: Mapping[str, int]  # The slots that hold what the caller gave.
     outputs: Mapping[str, Read]
@@ -190,13 +201,23 @@ class Graph:
     states: tuple[State, ...]
     types: Mapping[int, Type]
     models: Mapping[str, ModelUse]
+    files: tuple[Path, ...] = ()  # The other files that it names, such as labels and code.
+
+    # From placing.
     placements: Mapping[str, Placement] = field(default_factory=dict)
-    places: Mapping[int, str] = field(default_factory=dict)  # The slots that are not on the host.
+    places: Mapping[int, str] = field(default_factory=dict)  # Only the slots that are not on the host.
     device_outputs: Mapping[str, tuple[BackendKey, Read]] = field(default_factory=dict)  # Before they are copied.
+    threads: int = 1
+    cores: frozenset[int] = frozenset()  # Its lanes keep to these, if there are any.
+
+    # From preparing, by model.
+    digests: Mapping[str, str] = field(default_factory=dict)
+    facts_by_cut: Mapping[Cut, Mapping[str, ModelFacts]] = field(default_factory=dict)
+    facts: Mapping[str, ModelFacts] = field(default_factory=dict)  # For the cut that is being planned or run.
 
     @property
     def ends(self) -> tuple[Read, ...]:
-        """What is read when all steps are done."""
+        """These values are read when all steps are done."""
         uncopied = (read for _, read in self.device_outputs.values())
         return (*self.outputs.values(), *uncopied, *(state.next for state in self.states))
 
@@ -208,3 +229,19 @@ class Graph:
 
     def place_of(self, slot: int) -> str:
         return self.places.get(slot, HOST)
+
+    def with_facts(self, cut: Cut, facts: Mapping[str, ModelFacts]) -> Graph:
+        """Give this graph with its models as they were prepared for `cut`."""
+        return replace(self, facts=facts, facts_by_cut={**self.facts_by_cut, cut: facts})
+
+    def batch_limit(self, model: str) -> int:
+        """Give the most rows that are joined for one run of the model: its `batch`, unless fewer were as fast."""
+        return self.facts[model].timing.best_batch or self.models[model].spec.batch or 1
+
+    def batch_size(self, model: str, rows: int) -> int:
+        """Give the size of the batch that runs when `rows` are waiting, with any padding that the model needs."""
+        size = min(self.batch_limit(model), rows)
+        allowed = max((port.batches for port in self.models[model].ports.values()), key=len, default=())
+        if not allowed:
+            return size
+        return next((larger for larger in allowed if larger >= size), allowed[-1])

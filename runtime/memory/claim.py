@@ -1,7 +1,9 @@
 """One window's share of a pool.
 
-A window claims the most that it will need before it starts, and is admitted only if all claims fit together. So it
-never waits for memory while it holds some, whatever the other lanes do.
+A window claims the most that it is planned to need before it starts, and is admitted only if all claims fit together.
+So a window of ordinary items never waits for memory, whatever the other lanes do. A larger item makes its claim grow:
+into unclaimed room, or else by waiting until its window is the only one. Only one claim may wait, and any other that
+would have to raises Shortage, so nothing deadlocks.
 """
 
 from __future__ import annotations
@@ -10,200 +12,243 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tightrope.runtime.memory.pages import Pages
-from tightrope.runtime.memory.pool import NEAR_BYTES, Pool, Weights, bytes_of
+from tightrope.runtime.memory.pool import NEAR_BYTES, Pool, Share
+from tightrope.runtime.memory.reservation import Reservation
+from tightrope.runtime.memory.weights import Weights, bytes_of
 from tightrope.runtime.planning.eviction import Cycle
-from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, trim_heap
+from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, map_large_blocks, trim_heap
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import KiB
 
-_CRUMB_BYTES = 512 * KiB  # Freed heap under this is within each lane's fixed allowance.
+_SMALL_BYTES = 512 * KiB  # Freed heap under this is within each lane's fixed allowance.
 
 
 class Shortage(Exception):
-    """A claim cannot grow. `needed` is what it asked to be; `is_alone` if no other window stands in the way."""
+    """A claim cannot grow to `needed` bytes, and lacks `missing`. `is_alone` if no other window is in the way."""
 
-    def __init__(self, place: str, needed: int, *, is_alone: bool) -> None:
+    def __init__(self, place: str, needed: int, missing: int, *, is_alone: bool) -> None:
         super().__init__(place, needed)
         self.place = place
         self.needed = needed
+        self.missing = missing
         self.is_alone = is_alone
 
 
-def admit(pool: Pool, limit: int, staying: frozenset[Weights], cycle: Cycle[Weights]) -> Claim:
-    """Call it under the ledger's lock, when there is room or no other claim."""
-    if (room := pool.room(staying)) < limit:
-        staying = staying if room >= 0 else frozenset()
-        limit = max(0, min(limit, pool.room(staying)))
-    pool.claims.append(Claim(pool, limit, staying, cycle))
-    return pool.claims[-1]
-
-
 class Claim:
-    """Used only by its window's own thread.
+    """The bytes that one window holds in one place. It is made under the lock, and then used by that window's thread.
 
-    The heap keeps what is freed, so a claim holds its high-water mark until it has given the heap back.
+    The heap keeps what is freed, so a claim goes on holding its high-water mark until it has trimmed the heap.
     """
 
-    __slots__ = ("_borrowed", "_held", "cycle", "limit", "pool", "position", "staying", "used")
+    __slots__ = ("_held", "_pinned", "_planned", "_share", "_used", "pool")
 
     def __init__(self, pool: Pool, limit: int, staying: frozenset[Weights], cycle: Cycle[Weights]) -> None:
         self.pool = pool
-        self.limit = limit
-        self.staying = staying  # Weights that are paid for once, however many windows use them.
-        self.cycle = cycle
-        self.position = 0
-        self.used = 0
-        self._held = 0
-        self._borrowed = 0  # Other weights in hand.
+        self._planned = limit, staying
+        self._used = 0  # What its values take now.
+        self._held = 0  # What the pool counts for them: the most since the heap was last trimmed.
+        self._pinned = 0  # The weights in use that are not among those that stay.
+        self._share = Share(0, frozenset(), cycle)
+        self.widen()
+        pool.shares.append(self._share)
+
+    def widen(self) -> None:
+        """Raise the limit to the planned one, or as near as there is room for. The caller holds the lock."""
+        limit, staying = self._planned
+        share = self._share
+        room = self.pool.room(staying)
+        if room >= 0:
+            share.staying = staying
+        else:
+            room = self.pool.room()
+        share.limit += max(0, min(limit - share.limit, room))
+
+    def narrow(self) -> None:
+        """Give up all that it does not hold now, for a window that has stalled. The caller holds the lock."""
+        self._share.limit = self._held + self._pinned
+        self._share.staying = frozenset()
+
+    def move_to(self, position: int) -> None:
+        """Tell the pool where the window is in its cycle of segments, which decides what is evicted."""
+        self._share.position = position
 
     def reserve(self, nbytes: int, *, wait: bool = True) -> None:
-        if nbytes >= _CRUMB_BYTES and self.pool.is_really_near(nbytes):
-            self.settle(surely=True)  # Freed heap may be in pieces too small for this.
-        if self.used + nbytes > self._held:
-            self._extend(self.used + nbytes + self._borrowed, wait=wait)
-            with self.pool.ledger.changed:
-                more = self.used + nbytes - self._held
-                self.pool.make_room(more, check_real_use=more >= _CRUMB_BYTES)
-                self.pool.used += more
-                self._held += more
-        self.used += nbytes
-
-    def reserve_pages(self, nbytes: int) -> Pages | None:
-        """Reserve, without waiting, for pages outside the heap. Gives idle ones if the pool has that size."""
-        if self._held + self._borrowed + nbytes > self.limit:
-            self.settle()
-            self._extend(self._held + self._borrowed + nbytes, wait=False)
-        pool = self.pool
-        with pool.ledger.changed:
-            if pages := next((each for each in reversed(pool.idle_pages) if len(each) == nbytes), None):
-                pool.idle_pages.remove(pages)
-            else:
-                pool.make_room(nbytes)
-                pool.used += nbytes
-        self._held += nbytes
-        self.used += nbytes
-        return pages
-
-    def release_pages(self, pages: Pages) -> None:
-        """Nothing may refer to them any more."""
-        self._held -= len(pages)
-        self.used -= len(pages)
-        pool = self.pool
-        with pool.ledger.changed:
-            pool.idle_pages.append(pages)
-            while sum(map(len, pool.idle_pages)) > pool.most_idle_bytes:
-                pool.drop_idle_pages()
+        """Make room for `nbytes` that are about to be allocated, or raise Shortage."""
+        if nbytes >= _SMALL_BYTES and self.pool.is_really_near(nbytes):
+            self.trim(is_urgent=True)  # Freed heap may be in pieces too small for this.
+        more = self._used + nbytes - self._held
+        if more > 0:
+            self._extend(self._used + nbytes + self._pinned, wait=wait)
+            with self.pool.lock.changed:
+                self.pool.take(more, check_real_use=more >= _SMALL_BYTES)
+            self._held += more
+        self._used += nbytes
 
     def release(self, nbytes: int) -> None:
-        self.used -= nbytes
+        self._used -= nbytes
 
     @contextmanager
     def reserving(self, nbytes: int) -> Iterator[None]:
-        """For a rare need: afterwards the claim is as it was, so that other windows can start."""
-        limit = self.limit
-        self.settle()
+        """Reserve for a rare need. Afterwards the limit is as it was, so that other windows can start."""
+        limit = self._share.limit
+        self.trim()
         self.reserve(nbytes)
         try:
             yield
         finally:
             self.release(nbytes)
-            self.settle()
-            with self.pool.ledger.changed:
-                self.limit = min(self.limit, max(limit, self._held + self._borrowed))
-                self.pool.ledger.changed.notify_all()
+            self.trim()
+            with self.pool.lock.changed:
+                self._share.limit = min(self._share.limit, max(limit, self._held + self._pinned))
+                self.pool.lock.changed.notify_all()
 
-    def settle(self, *, surely: bool = False) -> None:
-        """Return what has been freed to the pool, and to the system if the budget is close."""
-        freed = self._held - self.used
-        is_worth_it = freed > THREAD_HEAP_BYTES or (freed > _CRUMB_BYTES and not self.pool.can_spare_freed_heap())
-        if (surely or is_worth_it) and self.pool.place == HOST:
-            trim_heap(freed + surely * NEAR_BYTES)
-        with self.pool.ledger.changed:
-            self.pool.used -= freed
-            self._held = self.used
-
-    def hold(self, weights: Weights) -> bool:
-        """Load the weights if need be, and keep them until `let_go`. Says whether it loaded them."""
+    def reserve_pages(self, nbytes: int) -> Pages | None:
+        """Reserve, without waiting, for a tensor outside the heap. Give idle pages if the pool has that size."""
+        if self._held + self._pinned + nbytes > self._share.limit:
+            self.trim()
+            self._extend(self._held + self._pinned + nbytes, wait=False)
         pool = self.pool
-        if weights not in self.staying:
-            if self._held + weights.nbytes > self.limit:
-                self.settle()
+        with pool.lock.changed:
+            pages = next((idle for idle in reversed(pool.idle_pages) if len(idle) == nbytes), None)
+            if pages:
+                pool.idle_pages.remove(pages)
+            else:
+                pool.take(nbytes)
+        self._held += nbytes
+        self._used += nbytes
+        return pages
+
+    def release_pages(self, pages: Pages) -> None:
+        """Keep these pages for the next tensor of their size. Nothing may refer to them any more."""
+        self._held -= len(pages)
+        self._used -= len(pages)
+        pool = self.pool
+        with pool.lock.changed:
+            pool.idle_pages.append(pages)
+            while sum(map(len, pool.idle_pages)) > pool.limits.most_idle_page_bytes:
+                pool.drop_idle_pages()
+
+    def transfer(self, nbytes: int, reservation: Reservation) -> None:
+        """Hand `nbytes` of this claim's values over to a reservation, so that they stay counted after the window."""
+        if nbytes > self._used:
+            self.reserve(nbytes - self._used)
+        self._used -= nbytes
+        self._held -= nbytes
+        with self.pool.lock.changed:
+            self._share.limit -= nbytes
+            self.pool.used -= nbytes
+            reservation.change_by(nbytes)
+
+    def trim(self, *, is_urgent: bool = False) -> None:
+        """Return what has been released to the pool, and to the system too if the budget is close."""
+        freed = self._held - self._used
+        if self.pool.place == HOST:
+            if is_urgent:
+                trim_heap(freed + NEAR_BYTES)
+            elif freed > THREAD_HEAP_BYTES or (freed > _SMALL_BYTES and not self.pool.can_spare_freed_heap()):
+                trim_heap(freed)
+        if freed:
+            with self.pool.lock.changed:
+                self.pool.used -= freed
+            self._held = self._used
+
+    def pin(self, weights: Weights) -> bool:
+        """Make a segment's weights resident, and keep them so until `unpin`. Returns False if they already were."""
+        pool = self.pool
+        if weights not in self._share.staying:
+            if self._held + weights.nbytes > self._share.limit:
+                self.trim()
                 self._extend(self._held + weights.nbytes)
-            self._borrowed = weights.nbytes
-        with pool.ledger.changed:
-            weights.holders += 1
+            self._pinned = weights.nbytes
+        with pool.lock.changed:
+            weights.pins += 1
             if weights not in pool.loaded:
-                pool.make_room(weights.nbytes, check_real_use=True)
+                pool.take(weights.nbytes, check_real_use=True)
                 pool.loaded[weights] = None
-                pool.used += weights.nbytes
-        if weights.is_ready:
+        if weights.is_loaded:
             return False
         try:
             with weights.loading:
-                if was_missing := not weights.is_ready:
-                    weights.model.load()
-                    weights.is_ready = True
+                if weights.is_loaded:  # Another lane has just loaded them.
+                    return False
+                weights.model.load()
+                weights.is_loaded = weights.has_opened = True
+                return True
         except BaseException:
-            self.let_go(weights)
+            self.unpin(weights)
             raise
-        return was_missing
 
-    def let_go(self, weights: Weights) -> None:
-        self._borrowed = 0
-        with self.pool.ledger.changed:
-            weights.holders -= 1
+    def unpin(self, weights: Weights) -> None:
+        self._pinned = 0
+        with self.pool.lock.changed:
+            weights.pins -= 1
 
-    def annex(self, nbytes: int, *, only_spare: bool) -> bool:
-        """Add to the pool's fixed bytes, out of what is spare or else as if this claim grew by that much."""
+    def add_fixed_if_spare(self, nbytes: int) -> bool:
+        """Add to the pool's fixed bytes if no window would get less for it. Say whether it did."""
         pool = self.pool
-        if not only_spare:
-            self.settle()
-            self._extend(self._held + self._borrowed + nbytes, relieve=False)
-        with pool.ledger.changed:
-            if not only_spare:
-                self.limit -= max(0, nbytes - pool.room())
-            elif nbytes > min(pool.spare, pool.room()):
+        with pool.lock.changed:
+            if nbytes > min(pool.spare, pool.room()):
                 return False
-            pool.make_room(nbytes)
-            pool.fixed += nbytes
+            pool.add_fixed(nbytes)
         return True
 
-    def _extend(self, limit: int, *, wait: bool = True, relieve: bool = True) -> None:
-        """For an item that is larger than the plan's. It may have to wait until its window is the only one."""
-        if limit <= self.limit:
-            return
-        pool, ledger = self.pool, self.pool.ledger
-        with ledger.changed:
-            if self._took(limit):
-                return
-            if not wait or ledger.a_claim_is_waiting:
-                raise Shortage(pool.place, limit, is_alone=False)
-            ledger.a_claim_is_waiting = True
-        try:
-            with ledger.changed:
-                ledger.changed.wait_for(lambda: self._took(limit) or len(pool.claims) == 1)
-                if self.limit < limit:  # From here on its weights are swapped, and it pays for those in hand.
-                    in_hand = bytes_of(each for each in self.staying if each.holders)
-                    self.staying, self._borrowed, limit = frozenset(), self._borrowed + in_hand, limit + in_hand
-                if self._took(limit):
-                    return
-            for relief in pool.shrink_callbacks if relieve else ():
-                relief()
-            with ledger.changed:
-                if not self._took(limit):
-                    raise Shortage(pool.place, limit, is_alone=True)
-        finally:
-            with ledger.changed:
-                ledger.a_claim_is_waiting = False
-                ledger.changed.notify_all()
-
-    def _took(self, limit: int) -> bool:
-        if limit - self.limit <= self.pool.room():
-            self.limit = max(self.limit, limit)
-        return self.limit >= limit
+    def add_fixed(self, nbytes: int) -> None:
+        """Add to the pool's fixed bytes as if this claim grew by that much, or raise Shortage."""
+        self.trim()
+        self._extend(self._held + self._pinned + nbytes, may_shrink_others=False)
+        with self.pool.lock.changed:
+            self._share.limit -= min(nbytes, max(0, nbytes - self.pool.room()))
+            self.pool.add_fixed(nbytes)
 
     def close(self) -> None:
-        self.used = 0
-        self.settle()
-        with self.pool.ledger.changed:
-            self.pool.claims.remove(self)
+        self._used = 0
+        self.trim()
+        with self.pool.lock.changed:
+            self.pool.shares.remove(self._share)
+
+    def _extend(self, limit: int, *, wait: bool = True, may_shrink_others: bool = True) -> None:
+        """Raise the limit for an item that is larger than planned. It may have to wait until its window is alone."""
+        if limit <= self._share.limit:
+            return
+        pool, lock = self.pool, self.pool.lock
+        if pool.place == HOST and pool.is_tight:
+            map_large_blocks()
+        with lock.changed:
+            if self._try_limit(limit):
+                return
+            if not wait or lock.a_claim_is_waiting:
+                raise self._shortage(limit, is_alone=False)
+            lock.a_claim_is_waiting = True
+        try:
+            with lock.changed:
+                lock.changed.wait_for(lambda: self._try_limit(limit) or len(pool.shares) == 1)
+                if self._share.limit < limit:
+                    limit += self._stop_keeping_weights()
+                if self._try_limit(limit):
+                    return
+            if may_shrink_others:
+                for shrink in pool.shrink_callbacks:
+                    shrink()
+            with lock.changed:
+                if not self._try_limit(limit):
+                    raise self._shortage(limit, is_alone=True)
+        finally:
+            with lock.changed:
+                lock.a_claim_is_waiting = False
+                lock.changed.notify_all()
+
+    def _stop_keeping_weights(self) -> int:
+        """Let the weights that were to stay be swapped. Give the size of those in use, which now count in the limit."""
+        in_use = bytes_of(weights for weights in self._share.staying if weights.pins)
+        self._share.staying = frozenset()
+        self._pinned += in_use
+        return in_use
+
+    def _try_limit(self, limit: int) -> bool:
+        share = self._share
+        if limit - share.limit <= self.pool.room():
+            share.limit = max(share.limit, limit)
+        return share.limit >= limit
+
+    def _shortage(self, limit: int, *, is_alone: bool) -> Shortage:
+        return Shortage(self.pool.place, limit, limit - self._share.limit - self.pool.room(), is_alone=is_alone)

@@ -1,107 +1,166 @@
-"""One place's bytes. Whatever the windows' claims do not use at the moment is a cache for weights."""
+"""The books of one place: the host's memory, or a device's.
+
+A pool's capacity is split in two. The *fixed* part cannot be evicted and outlives any window: the floor, sessions,
+work blocks and reservations. The rest is shared between the claims of running windows, and whatever those do not use
+at the moment is a cache for weights. So a claim can always be met by evicting, and `fixed + used` stays within the
+capacity.
+"""
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from tightrope.runtime.backends.base import Model
+from tightrope.runtime.memory.lock import PoolLock
 from tightrope.runtime.memory.pages import Pages
-from tightrope.runtime.planning.eviction import victim
-from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes
+from tightrope.runtime.memory.weights import Weights, bytes_of
+from tightrope.runtime.planning.eviction import Cycle, victim
+from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, map_large_blocks, resident_bytes
 from tightrope.schemas.units import MiB
 
-if TYPE_CHECKING:
-    from tightrope.runtime.memory.claim import Claim
+NEAR_BYTES = 3 * MiB  # Real use within this of the budget, for each lane, calls for tidying the heap.
 
 
-NEAR_BYTES = 3 * MiB
+@dataclass(frozen=True, slots=True)
+class PoolLimits:
+    """What a plan tells a pool."""
+
+    capacity: int = 0
+    fixed: int = 0  # The plan's fixed bytes, without any reservations.
+    planned: int = 0  # What the plan needs besides: every lane's claim, and the weights that stay.
+    least: int = 0  # What one item needs to run at all. Reservations leave this much.
+    queue: int = 0  # The part of `fixed` that is for inputs read ahead and results that wait.
+    work: int = 0  # The part of `fixed` that is work blocks, which may not have been touched yet.
+    lanes: int = 1
+    keeps_weights: bool = False
+    most_idle_page_bytes: int = 0
+    baseline: int | None = None  # The resident memory that is not ours. None where resident memory says nothing.
+    is_whole_process: bool = False  # No host program adds to resident memory.
 
 
 @dataclass(eq=False, slots=True)
-class Weights:
-    """One segment's weights, as a pool sees them."""
+class Share:
+    """What a pool knows of one claim."""
 
-    model: Model
-    nbytes: int
-    on_unload: Callable[[], None]
-    is_mapped: bool = False
-    holders: int = 0
-    is_ready: bool = False
-    loading: threading.Lock = field(default_factory=threading.Lock)
-
-
-class PoolLock:
-    """What the pools and the scheduler of one runtime share."""
-
-    def __init__(self) -> None:
-        self.changed = threading.Condition(threading.Lock())
-        self.a_claim_is_waiting = False  # A window is waiting to grow, so none may start and no other may wait.
+    limit: int  # The most that it may hold.
+    staying: frozenset[Weights]  # These are counted once, however many windows use them, and not in `limit`.
+    cycle: Cycle[Weights] = field(default_factory=lambda: Cycle(()))
+    position: int = 0  # Where its window is in `cycle`.
 
 
 class Pool:
-    def __init__(self, place: str, ledger: PoolLock) -> None:
+    """Counts the bytes of one place, and evicts idle weights to make room. Only memory/ changes its fields."""
+
+    def __init__(self, place: str, lock: PoolLock) -> None:
         self.place = place
-        self.ledger = ledger
-        self.capacity = 0
-        self.fixed = 0
-        self.lent = 0  # The part of `fixed` that is outside the layout: queued inputs, and the state of streams.
-        self.planned = 0  # What the layout needs besides `fixed`.
-        self.work = 0  # The part of `fixed` that may not have been touched yet.
-        self.keeps_weights = False
-        self.lanes = 1
-        self.baseline: int | None = None  # The real use that is not ours.
-        self.is_all_ours = False  # No host program adds to real use.
-        self.shrink_callbacks: list[Callable[[], None]] = []  # Ways to lower `fixed` for a window that is alone.
-        self.claims: list[Claim] = []
-        self.loaded: dict[Weights, None] = {}
-        self.idle_pages: deque[Pages] = deque()
-        self.most_idle_bytes = 0
+        self.lock = lock
+        self.limits = PoolLimits()
+        self.fixed = 0  # The plan's fixed bytes, with reservations and any growth of the work blocks.
+        self.reserved = 0  # The part of `fixed` that reservations hold.
+        self.queued = 0  # Inputs read ahead and results that wait. What passes the plan's room for them is reserved.
         self.used = 0  # Loaded weights, idle pages, and what claims hold.
         self.peak = 0
+        self.shares: list[Share] = []
+        self.loaded: dict[Weights, None] = {}  # Oldest first.
+        self.idle_pages: deque[Pages] = deque()
+        self.shrink_callbacks: list[Callable[[], None]] = []  # They lower `fixed` for a window that is alone.
+
+    def set_limits(self, limits: PoolLimits) -> None:
+        """Take on a new plan. Reservations are kept, and the work blocks are taken to be at their planned size."""
+        with self.lock.changed:
+            self.reserved += max(0, self.queued - limits.queue) - self.queue_overflow
+            self.limits = limits
+            self.add_fixed(limits.fixed + self.reserved - self.fixed)
+
+    @property
+    def queue_overflow(self) -> int:
+        """This many of the queued bytes are beyond the room that the plan has for them."""
+        return max(0, self.queued - self.limits.queue)
 
     @property
     def spare(self) -> int:
-        return self.capacity - self.fixed - self.planned
+        """This many bytes are left when the plan has all that it counts on. It is negative if the plan has less."""
+        return self.limits.capacity - self.fixed - self.limits.planned
+
+    @property
+    def reservable(self) -> int:
+        """Reservations may take this many more bytes, which leaves enough to run one item at a time."""
+        return self.limits.capacity - self.limits.fixed - self.reserved - self.limits.least
 
     @property
     def is_tight(self) -> bool:
-        """Where weights are swapped, they fill whatever is spare."""
-        return not self.keeps_weights or self.spare < self.lanes * THREAD_HEAP_BYTES
+        """Freed heap could carry real use past the budget. Swapped weights fill whatever is spare, so it always can."""
+        return not self.limits.keeps_weights or self.spare < self.limits.lanes * THREAD_HEAP_BYTES
 
     def can_spare_freed_heap(self) -> bool:
-        """Heap that is given back must be faulted in again, which costs a small model a fifth of its speed."""
+        """Say whether freed heap may stay. Faulting it in again costs a small model a fifth of its speed."""
+        limits = self.limits
         if not self.is_tight:
             return True
-        still_to_come = self.planned + self.work - bytes_of(list(self.loaded))
-        return self.keeps_weights and self.baseline is not None and not self.is_really_near(still_to_come)
+        if not limits.keeps_weights or limits.baseline is None:
+            return False
+        still_to_come = limits.planned + limits.work - bytes_of(list(self.loaded))
+        return not self.is_really_near(still_to_come)
 
     def is_really_near(self, nbytes: int) -> bool:
-        """Whether taking this much could bring real use close to the budget. A host program's own growth looks the
-        same, so all that follows from it is tidying the heap."""
-        if self.baseline is None or not self.is_tight:
+        """Say whether taking this much could bring resident memory close to the budget.
+
+        A host program's own growth looks the same, so all that follows from it is tidying the heap.
+        """
+        limits = self.limits
+        if limits.baseline is None or not self.is_tight:
             return False
-        return resident_bytes() - self.baseline + nbytes + self.lanes * NEAR_BYTES > self.capacity
+        if resident_bytes() - limits.baseline + nbytes + limits.lanes * NEAR_BYTES <= limits.capacity:
+            return False
+        map_large_blocks()
+        return True
+
+    def evict_idle(self, unwanted: Iterable[Weights] | None = None) -> None:
+        """Unload these weights, or else all weights and idle pages, as far as no window is using them."""
+        with self.lock.changed:
+            for weights in list(self.loaded if unwanted is None else unwanted):
+                if weights in self.loaded and not weights.pins:
+                    self._evict(weights)
+            while unwanted is None and self.idle_pages:
+                self.drop_idle_pages()
+
+    # The caller holds the lock for the methods below.
 
     def room(self, staying: frozenset[Weights] = frozenset()) -> int:
-        """What nobody has claimed, if these weights are to stay as well. Call it under the ledger's lock."""
-        for claim in self.claims:
-            staying = staying if claim.staying is staying else staying | claim.staying
-        return self.capacity - self.fixed - sum(claim.limit for claim in self.claims) - bytes_of(staying)
+        """Give the bytes that nobody has claimed, if these weights are to stay as well."""
+        claimed = 0
+        for share in self.shares:
+            claimed += share.limit
+            if share.staying is not staying:
+                staying = staying | share.staying
+        return self.limits.capacity - self.fixed - claimed - bytes_of(staying)
 
-    def make_room(self, nbytes: int, *, check_real_use: bool = False) -> None:
-        """Evict until `nbytes` more fit. Call it under the ledger's lock."""
-        # Estimates are upper bounds, but a library can surprise us. While idle weights remain, they absorb that.
-        unexplained = resident_bytes() - self.fixed - self.used if check_real_use and self.is_all_ours else 0
-        while self.fixed + self.used + max(0, unexplained) + nbytes > self.capacity:
-            idle = [weights for weights in self.loaded if not weights.holders]
-            idle = [weights for weights in idle if weights.is_mapped] or idle  # The others would have to reopen.
-            chosen = victim(idle, [(claim.cycle, claim.position) for claim in self.claims])
-            # Mapping weights again costs a tenth of what fresh pages do, but weights that were planned to stay do.
-            if self.idle_pages and (chosen is None or any(chosen in claim.staying for claim in self.claims)):
+    def take(self, nbytes: int, *, check_real_use: bool = False) -> None:
+        """Count `nbytes` more as used, evicting idle weights as far as that needs."""
+        self._make_room(nbytes, check_real_use)
+        self.used += nbytes
+
+    def add_fixed(self, nbytes: int) -> None:
+        """Count `nbytes` more as fixed, or fewer if it is negative."""
+        self._make_room(nbytes, check_real_use=False)
+        self.fixed += nbytes
+        if nbytes < 0:
+            self.lock.changed.notify_all()
+
+    def drop_idle_pages(self) -> None:
+        self.used -= len(self.idle_pages.popleft())
+
+    def _make_room(self, nbytes: int, check_real_use: bool) -> None:
+        unexplained = 0
+        if check_real_use and self.limits.is_whole_process:
+            # Estimates are upper bounds, but a library can surprise us. While idle weights remain, they absorb that.
+            unexplained = max(0, resident_bytes() - self.fixed - self.used)
+        while self.fixed + self.used + unexplained + nbytes > self.limits.capacity:
+            chosen = self._next_to_evict()
+            # Fresh pages cost ten times what mapping weights does, so they go first only to keep what should stay.
+            should_stay = any(chosen in share.staying for share in self.shares)
+            if self.idle_pages and (chosen is None or should_stay):
                 self.drop_idle_pages()
             elif chosen:
                 self._evict(chosen)
@@ -109,43 +168,15 @@ class Pool:
                 break
         self.peak = max(self.peak, self.fixed + self.used + nbytes)
 
-    def drop_idle_pages(self) -> None:
-        self.used -= len(self.idle_pages.popleft())
+    def _next_to_evict(self) -> Weights | None:
+        idle = [weights for weights in self.loaded if not weights.pins]
+        mapped = [weights for weights in idle if weights.is_mapped]
+        return victim(mapped or idle, [(share.cycle, share.position) for share in self.shares])
 
     def _evict(self, weights: Weights) -> None:
         del self.loaded[weights]
         self.used -= weights.nbytes
-        if weights.is_ready:
-            weights.is_ready = False
+        if weights.is_loaded:
+            weights.is_loaded = False
             weights.model.unload()
             weights.on_unload()
-
-    def evict(self, unwanted: Iterable[Weights] | None = None) -> None:
-        """Unload these, or all, as far as they are idle."""
-        with self.ledger.changed:
-            for weights in list(self.loaded if unwanted is None else unwanted):
-                if weights in self.loaded and not weights.holders:
-                    self._evict(weights)
-            while unwanted is None and self.idle_pages:
-                self.drop_idle_pages()
-
-    def add_fixed(self, nbytes: int) -> None:
-        with self.ledger.changed:
-            self.make_room(nbytes)
-            self.fixed += nbytes
-            self.ledger.changed.notify_all()
-
-    def lend(self, nbytes: int, *, insist: bool = False) -> bool:
-        """Take bytes that no lane needs, or give them back if negative."""
-        with self.ledger.changed:
-            if nbytes > 0 and not insist and nbytes > min(self.spare, self.room()):
-                return False
-            self.make_room(nbytes)
-            self.fixed += nbytes
-            self.lent += nbytes
-            self.ledger.changed.notify_all()
-        return True
-
-
-def bytes_of(weights: Iterable[Weights]) -> int:
-    return sum(each.nbytes for each in weights)

@@ -20,16 +20,26 @@ class Cycle(Generic[K]):
         for position, key in enumerate(uses):
             self._positions[key].append(position)
 
-    def wait(self, key: K, now: int) -> float:
+    def distance_to(self, key: K, now: int) -> float:
+        """Give the number of uses from position `now` until `key` is next needed, or infinity if it never is."""
         positions = self._positions.get(key)
         if not positions:
             return math.inf
-        return (positions[bisect_left(positions, now) % len(positions)] - now) % len(self._uses)
+        following = positions[bisect_left(positions, now) % len(positions)]
+        return (following - now) % len(self._uses)
 
     def after(self, now: int, count: int) -> list[K]:
+        """Give the `count` uses that follow position `now`."""
         return [self._uses[(now + ahead) % len(self._uses)] for ahead in range(1, count + 1)]
 
 
 def victim(idle: Iterable[K], lanes: Sequence[tuple[Cycle[K], int]]) -> K | None:
-    """`lanes` says where each running window is. Among equals the first goes, so list the oldest first."""
-    return max(idle, key=lambda key: min((cycle.wait(key, now) for cycle, now in lanes), default=0), default=None)
+    """Choose the idle key that is needed furthest ahead, given where each running window is in its cycle.
+
+    Among equals the first is chosen, so list the oldest first.
+    """
+
+    def distance(key: K) -> float:
+        return min((cycle.distance_to(key, now) for cycle, now in lanes), default=0)
+
+    return max(idle, key=distance, default=None)

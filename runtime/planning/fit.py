@@ -1,207 +1,237 @@
-"""Chooses lanes, windows and what stays loaded: the fastest layout inside the budgets."""
+"""Chooses lanes, windows and what stays loaded: the fastest plan inside the budgets.
+
+It starts from the plan that needs least, and takes each improvement that still fits, in order of what they gain.
+"""
 
 from __future__ import annotations
 
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, reduce
 
-from tightrope.runtime.graph.plan import SLACK_BYTES, BatchSizes, Budget, Need, Plan, RuntimePlan, with_bookkeeping
-from tightrope.runtime.graph.steps import BackendKey, Infer, Loop, walk
-from tightrope.runtime.planning.estimate import Priced
+from tightrope.runtime.graph import plan as parts
+from tightrope.runtime.graph.plan import BatchSizes, Budget, Need, Plan, RuntimePlan, Sizes, with_tables
+from tightrope.runtime.graph.steps import BackendKey, Graph, Infer, Step
+from tightrope.runtime.graph.walk import walk, with_body
+from tightrope.runtime.planning.estimate import estimate_sizes
 from tightrope.runtime.planning.needs import needs_of
-from tightrope.runtime.planning.pacing import gains_from_threads, prefers_one_lane
+from tightrope.runtime.planning.threads import gains_from_threads, most_lanes
 from tightrope.schemas.facts import HOST, Segment
 from tightrope.schemas.units import KiB, MiB
 
-WORK = "work memory"
 _WIDEST = BatchSizes(window=32, width=128)
-_LANE_BYTES = MiB  # A thread's stack, and the crumbs in its heap.
-_HOLE_BYTES, _MOST_HOLES = 512 * KiB, 8  # What waiting rows strand in the heap, between the buffers of later ones.
-_SOLO_ROOM_BYTES = 16 * MiB  # In a lane with less, a wider window gains more than a second set of sessions.
-_THREAD_BYTES = 32 * KiB
-_MOST_QUEUE_BYTES = 64 * MiB
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    priced: Priced
-    threads: int
+_HOLE_BYTES = 512 * KiB  # What a waiting row strands in the heap, between the buffers of later ones.
+_MOST_HOLES = 8
+_ROOM_FOR_SECOND_SESSIONS = 16 * MiB  # In a lane with less, a wider window gains more.
+_QUEUE_SHARE = 32  # One part in this many of the spare memory goes to reading ahead.
 
 
 @dataclass(frozen=True, slots=True)
 class _Choice:
+    """The decisions that a plan follows from. The defaults need the least memory."""
+
     lanes: int = 1
     resident: frozenset[str] = frozenset()
-    pace: BatchSizes = field(default_factory=BatchSizes)
-    has_solo: bool = False
+    batch_sizes: BatchSizes = field(default_factory=BatchSizes)
+    has_all_thread_sessions: bool = False
     work_slack: float = 0
-    queue_bytes: int = 0
+    extra_queue_bytes: int = 0
 
 
-def leanest(requests: Sequence[Request], budgets: Mapping[str, Budget]) -> RuntimePlan:
-    """The layout that needs least, whether or not it fits."""
-    return _Fitter(requests, budgets).layout(_Choice())
+def fit(graphs: Sequence[Graph], budgets: Mapping[str, Budget]) -> RuntimePlan:
+    """Give the fastest plan that fits the budgets. If none does, give the one that needs least."""
+    return _Fitter(graphs, [estimate_sizes(graph) for graph in graphs], budgets).best()
 
 
-def fit(requests: Sequence[Request], budgets: Mapping[str, Budget]) -> RuntimePlan | None:
-    return _Fitter(requests, budgets).best()
-
-
-def most_lanes(requests: Sequence[Request]) -> int:
-    """That are of any use, whatever the budget."""
-    if prefers_one_lane([each.priced for each in requests]):
-        return 1
-    return max((each.threads for each in requests), default=1)
-
-
-def output_bytes(priced: Priced) -> int:
-    return sum(priced.sizes.get(read.slot, 0) for read in priced.graph.outputs.values())
+def leanest(graphs: Sequence[Graph], sizes: Sequence[Sizes], budgets: Mapping[str, Budget]) -> RuntimePlan:
+    """Give the plan that needs least for items of these sizes, whether or not it fits."""
+    return _Fitter(graphs, sizes, budgets).plan_for(_Choice())
 
 
 class _Fitter:
-    def __init__(self, requests: Sequence[Request], budgets: Mapping[str, Budget]) -> None:
-        self._requests = requests
+    def __init__(self, graphs: Sequence[Graph], sizes: Sequence[Sizes], budgets: Mapping[str, Budget]) -> None:
+        self._graphs = graphs
+        self._sizes = sizes
         self._budgets = budgets
-        self._needs = cache(lambda index, pace: needs_of(requests[index].priced, pace))
-        self._threads = max((request.threads for request in requests), default=1)
-        self._segments: dict[tuple[BackendKey, str], tuple[str, Segment]] = {}
-        self._engines: dict[BackendKey, int] = defaultdict(int)
-        for request in requests:
-            for model, facts in request.priced.facts.items():
-                placement = request.priced.graph.placements[model]
-                self._engines[placement.backend] = max(self._engines[placement.backend], facts.engine_bytes)
+        self._threads = max((graph.threads for graph in graphs), default=1)
+        self._plans: dict[tuple[int, BatchSizes, frozenset[str]], Plan] = {}
+        self._needs: dict[tuple[int, BatchSizes], tuple[Need, ...]] = {}
+        self._segments: dict[tuple[BackendKey, str], tuple[str, Segment]] = {}  # Each once, with its place.
+        self._engine_bytes: dict[BackendKey, int] = defaultdict(int)
+        for graph in graphs:
+            for model, facts in graph.facts.items():
+                placement = graph.placements[model]
+                self._engine_bytes[placement.backend] = max(self._engine_bytes[placement.backend], facts.engine_bytes)
                 for segment in facts.segments:
                     self._segments[placement.backend, segment.key] = placement.place, segment
 
-    def best(self) -> RuntimePlan | None:
+    def best(self) -> RuntimePlan:
         choice = _Choice()
-        if not self._fits(choice):
-            return None
-        # In order of what each gains: lanes, then no swapping, then cores for a lone item, then wider windows.
-        lanes = next(count for count in self._lane_counts() if self._fits(replace(choice, lanes=count)))
-        choice = replace(choice, lanes=lanes)
+        if not (plan := self.plan_for(choice)).fits():
+            return plan
+        for lanes in range(2, most_lanes(self._graphs) + 1):
+            if self._threads % lanes == 0:  # Any other number would leave a core idle.
+                choice = self._if_it_fits(choice, replace(choice, lanes=lanes))
         for place in self._budgets:
-            choice = self._improved(choice, replace(choice, resident=choice.resident | {place}))
-        if lanes > 1:  # Lanes leave holes in each other's way, and a run that finds no room must start again, alone.
-            choice = self._improved(choice, replace(choice, work_slack=1 / 4 if HOST in choice.resident else 1 / 8))
-        spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
-        wants_solo = lanes > 1 and gains_from_threads([each.priced for each in self._requests])
-        if wants_solo and (HOST in choice.resident or spare > lanes * _SOLO_ROOM_BYTES):
-            choice = self._improved(choice, replace(choice, has_solo=True))
-        spare = self._budgets[HOST].capacity - self.layout(choice).committed(HOST)
-        choice = self._widened(replace(choice, queue_bytes=min(spare // 32, _MOST_QUEUE_BYTES)))
-        return self.layout(choice)
+            choice = self._if_it_fits(choice, replace(choice, resident=choice.resident | {place}))
+        if choice.lanes > 1:
+            # Lanes leave holes in each other's way, and a run that finds no room must start again, alone.
+            slack = 1 / 4 if HOST in choice.resident else 1 / 8
+            choice = self._if_it_fits(choice, replace(choice, work_slack=slack))
+            has_room = HOST in choice.resident or self._spare(choice) > choice.lanes * _ROOM_FOR_SECOND_SESSIONS
+            if has_room and gains_from_threads(self._graphs):
+                choice = self._if_it_fits(choice, replace(choice, has_all_thread_sessions=True))
+        extra_queue_bytes = min(self._spare(choice) // _QUEUE_SHARE, parts.MOST_EXTRA_QUEUE_BYTES)
+        return self.plan_for(self._widened(replace(choice, extra_queue_bytes=extra_queue_bytes)))
 
-    def _lane_counts(self) -> Iterator[int]:
-        """Those that leave no core idle."""
-        return (count for count in range(most_lanes(self._requests), 0, -1) if self._threads % count == 0)
+    def _if_it_fits(self, choice: _Choice, better: _Choice) -> _Choice:
+        return better if self.plan_for(better).fits() else choice
 
-    def _fits(self, choice: _Choice) -> bool:
-        return self.layout(choice).fits()
-
-    def _improved(self, choice: _Choice, better: _Choice) -> _Choice:
-        return better if self._fits(better) else choice
+    def _spare(self, choice: _Choice) -> int:
+        return self._budgets[HOST].capacity - self.plan_for(choice).committed(HOST)
 
     def _widened(self, choice: _Choice) -> _Choice:
-        narrow = self.layout(choice)
-        has_loops = any(isinstance(step, Loop) for each in self._requests for step in walk(each.priced.graph.steps))
+        """Give the choice with the widest windows and loops that the spare memory allows."""
+        narrow = self.plan_for(choice)
         spare = {place: budget.capacity - narrow.committed(place) for place, budget in self._budgets.items()}
         # Weights that are not mapped are slow to load, so where they all fit they get the room first.
-        copied = sum(each.weight_bytes for place, each in self._segments.values() if place == HOST and not each.mapped)
+        on_host = [segment for place, segment in self._segments.values() if place == HOST]
+        copied = sum(segment.weight_bytes for segment in on_host if not segment.mapped)
         if HOST not in choice.resident and copied < min(spare[HOST], narrow.weights[HOST]):
             spare[HOST] -= copied
+        # Elements differ in size far more than items do, so loops keep half the room for the large ones.
+        if any(with_body(step) for graph in self._graphs for step in graph.steps):
+            spare = {place: nbytes // 2 for place, nbytes in spare.items()}
 
-        def leaves_room(layout: RuntimePlan) -> bool:
-            # Elements differ in size far more than items do, so loops keep half the room for the large ones.
-            return all(
-                (layout.committed(place) - narrow.committed(place)) * (2 if has_loops else 1) <= nbytes
-                for place, nbytes in spare.items()
-            )
+        def if_there_is_room(wider: BatchSizes) -> _Choice:
+            candidate = replace(choice, batch_sizes=wider)
+            plan = self.plan_for(candidate)
+            has_room = all(plan.committed(place) - narrow.committed(place) <= spare[place] for place in spare)
+            return candidate if has_room else choice
 
         while True:
-            before = choice
-            for axis in ("width", "window"):
-                size = getattr(choice.pace, axis)
-                wider = min(getattr(_WIDEST, axis), size + max(1, size // 2))
-                candidate = replace(choice, pace=replace(choice.pace, **{axis: wider}))
-                if wider > size and leaves_room(self.layout(candidate)):
-                    choice = candidate
-            if choice == before:
+            before = choice.batch_sizes
+            choice = if_there_is_room(replace(before, width=_grown(before.width, _WIDEST.width)))
+            choice = if_there_is_room(replace(choice.batch_sizes, window=_grown(before.window, _WIDEST.window)))
+            if choice.batch_sizes == before:
                 return choice
 
-    def _useful(self, priced: Priced, choice: _Choice) -> BatchSizes:
-        """Rows gain from going together only where weights are swapped, or runs are batched."""
-        graph = priced.graph
-
-        def gain(steps: Sequence[object], most: int) -> int:
-            models = [step.model for step in steps if isinstance(step, Infer)]
-            if any(graph.placements[model].place not in choice.resident for model in models):
-                return most
-            return min(most, max((graph.models[model].spec.batch or 1 for model in models), default=1))
-
-        inner = [each for step in graph.steps if isinstance(step, Loop) for each in walk(step.steps)]
-        # Elements of different sizes cannot share a batch, so a loop looks at more of them than one batch holds.
-        width = choice.pace.width if gain(inner, choice.pace.width) > 1 else 1
-        swaps_inside = any(
-            graph.placements[s.model].place not in choice.resident for s in inner if isinstance(s, Infer)
-        )
-        return BatchSizes(choice.pace.window if swaps_inside else gain(graph.steps, choice.pace.window), width)
-
-    def _plan(self, index: int, choice: _Choice) -> Plan:
-        priced, threads = self._requests[index].priced, self._requests[index].threads
-        pace = self._useful(priced, choice)
-        needs: tuple[Need, ...] = self._needs(index, pace)
-
-        def total(need: Need, *, is_opening: bool) -> Counter[str]:
-            nbytes = Counter(need.values) + Counter({HOST: SLACK_BYTES})
-            if need.model and need.segment:
-                if swaps := (place := priced.graph.placements[need.model].place) not in choice.resident:
-                    nbytes[place] += need.segment.weight_bytes
-                if is_opening or (swaps and not need.segment.mapped):
-                    nbytes[HOST] += need.segment.open_bytes
-            return nbytes
-
-        claims: Counter[str] = reduce(operator.or_, (total(need, is_opening=False) for need in needs))
-        opening = max(total(need, is_opening=True)[HOST] for need in self._needs(index, BatchSizes()))
-        return Plan(priced, threads, pace, needs, dict(claims), opening)
-
-    def layout(self, choice: _Choice) -> RuntimePlan:
-        plans = tuple(self._plan(index, choice) for index in range(len(self._requests)))
-        fixed = {place: Counter({"floor": budget.floor}) for place, budget in self._budgets.items()}
+    def plan_for(self, choice: _Choice) -> RuntimePlan:
+        plans = tuple(self._pipeline_plan(index, choice) for index in range(len(self._graphs)))
         weights = dict.fromkeys(self._budgets, 0)
-        host = fixed[HOST]
         for place, segment in self._segments.values():
             weights[place] += segment.weight_bytes
-            sessions = 2 if choice.has_solo and place == HOST else 1
-            host["sessions"] += sessions * (segment.fixed_bytes + _THREAD_BYTES * (self._threads - 1))
-        host["engines"] = sum(self._engines.values())
-        waiting_rows = max((max(plan.pace.window, plan.pace.width) - 1 for plan in plans), default=0)
-        host["lanes"] = choice.lanes * (_LANE_BYTES + _HOLE_BYTES * min(waiting_rows, _MOST_HOLES))
+        fixed = {place: Counter({parts.FLOOR: budget.floor}) for place, budget in self._budgets.items()}
+        fixed[HOST].update(self._host_costs(plans, choice))
+        for plan in plans:
+            for slot in plan.graph.constants:
+                fixed[HOST][parts.CONSTANTS] += plan.sizes.values[slot]
+            for state in plan.graph.states:
+                fixed[plan.graph.place_of(state.slot)][parts.CONSTANTS] += state.type.nbytes
+        work = {}
+        for (backend, place), nbytes in self._work_blocks(plans, choice).items():
+            work[backend] = nbytes
+            fixed[place][parts.WORK] += with_tables(nbytes)
+        # Results wait in the queue for their turn, so it always has room for a full window in each lane.
+        results = max((plan.batch_sizes.window * plan.sizes.output_bytes for plan in plans), default=0)
+        fixed[HOST][parts.QUEUE] = choice.lanes * results + choice.extra_queue_bytes
+        for place, budget in self._budgets.items():
+            if budget.reserved:
+                fixed[place][parts.RESERVED] = budget.reserved
+        whole = RuntimePlan(
+            plans, self._budgets, choice.lanes, choice.has_all_thread_sessions, choice.resident, fixed, work, weights
+        )
+        for place, budget in self._budgets.items():
+            if budget.shares_ram:
+                fixed[HOST][place] = whole.committed(place)
+        return whole
 
-        work: dict[BackendKey, int] = {}
-        places = {}
+    def _host_costs(self, plans: Sequence[Plan], choice: _Choice) -> dict[str, int]:
+        """Give what sessions, engines and lanes keep on the host for as long as the plan lasts."""
+        costs: Counter[str] = Counter()
+        for place, segment in self._segments.values():
+            sessions = 2 if choice.has_all_thread_sessions and place == HOST else 1
+            costs[parts.SESSIONS] += sessions * (segment.fixed_bytes + parts.THREAD_BYTES * (self._threads - 1))
+        costs[parts.ENGINES] = sum(self._engine_bytes.values())
+        rows = max((max(plan.batch_sizes.window, plan.batch_sizes.width) for plan in plans), default=1)
+        costs[parts.LANES] = choice.lanes * (parts.LANE_BYTES + _HOLE_BYTES * min(rows - 1, _MOST_HOLES))
+        return costs
+
+    def _work_blocks(self, plans: Sequence[Plan], choice: _Choice) -> dict[tuple[BackendKey, str], int]:
+        """Give the size of each backend's work block, which has a share for each lane, by backend and place."""
+        blocks: dict[tuple[BackendKey, str], int] = defaultdict(int)
         for plan in plans:
             for need in plan.needs:
                 if need.model:
                     placement = plan.graph.placements[need.model]
-                    places[placement.backend] = placement.place
                     slack = int(need.work_bytes * choice.work_slack) if placement.place == HOST else 0
-                    shares = choice.lanes * (need.work_bytes + slack)
-                    work[placement.backend] = max(work.get(placement.backend, 0), shares)
-            for slot in plan.graph.constants:
-                host["constants and state"] += plan.priced.sizes[slot]
-            for state in plan.graph.states:
-                fixed[plan.graph.place_of(state.slot)]["constants and state"] += state.type.nbytes
-        for backend, nbytes in work.items():
-            fixed[places[backend]][WORK] += with_bookkeeping(nbytes)
-        # Results wait there for their turn, so there is always room for a full window in each lane.
-        waiting = max((choice.lanes * plan.pace.window * output_bytes(plan.priced) for plan in plans), default=0)
-        queue_bytes = host["queue"] = waiting + choice.queue_bytes
-        layout = RuntimePlan(
-            plans, self._budgets, choice.lanes, choice.has_solo, choice.resident, fixed, work, weights, queue_bytes
-        )
-        host.update({place: layout.committed(place) for place, budget in self._budgets.items() if budget.shares_ram})
-        return layout
+                    key = placement.backend, placement.place
+                    blocks[key] = max(blocks[key], choice.lanes * (need.work_bytes + slack))
+        return blocks
+
+    def _pipeline_plan(self, index: int, choice: _Choice) -> Plan:
+        graph = self._graphs[index]
+        batch_sizes = _useful_batch_sizes(graph, choice)
+        key = index, batch_sizes, choice.resident
+        if key not in self._plans:
+            needs, alone = self._needs_for(index, batch_sizes), self._needs_for(index, BatchSizes())
+            claims = _largest(_claim_for(graph, need, choice.resident, is_opening=False) for need in needs)
+            opening = _largest(_claim_for(graph, need, choice.resident, is_opening=True) for need in alone)
+            least = _largest(_claim_for(graph, need, frozenset(), is_opening=True) for need in alone)
+            self._plans[key] = Plan(graph, self._sizes[index], batch_sizes, needs, claims, opening[HOST], least)
+        return self._plans[key]
+
+    def _needs_for(self, index: int, batch_sizes: BatchSizes) -> tuple[Need, ...]:
+        if (index, batch_sizes) not in self._needs:
+            self._needs[index, batch_sizes] = needs_of(self._graphs[index], self._sizes[index], batch_sizes)
+        return self._needs[index, batch_sizes]
+
+
+def _grown(size: int, most: int) -> int:
+    return min(most, size + max(1, size // 2))
+
+
+def _useful_batch_sizes(graph: Graph, choice: _Choice) -> BatchSizes:
+    """Narrow the chosen sizes to what helps: rows gain from going together only if weights swap or runs are batched."""
+
+    def models_in(steps: Iterable[Step]) -> list[str]:
+        return [step.model for step in steps if isinstance(step, Infer)]
+
+    def swaps(models: list[str]) -> bool:
+        return any(graph.placements[model].place not in choice.resident for model in models)
+
+    def largest_batch(models: list[str]) -> int:
+        return max(map(graph.batch_limit, models), default=1)
+
+    loops = filter(None, map(with_body, graph.steps))
+    inner = models_in(step for loop in loops for step in walk(loop.steps))
+    outer = models_in(graph.steps)
+    window, width = choice.batch_sizes.window, choice.batch_sizes.width
+    if not swaps(inner + outer):
+        window = min(window, largest_batch(outer))
+    # Elements of different sizes cannot share a batch, so a loop looks at more of them than one batch holds.
+    if not swaps(inner) and largest_batch(inner) == 1:
+        width = 1
+    return BatchSizes(window, width)
+
+
+def _claim_for(graph: Graph, need: Need, resident: frozenset[str], *, is_opening: bool) -> dict[str, int]:
+    """Give what a window holds in each place during one need, with the weights that do not stay loaded."""
+    claim = dict(need.values)
+    claim[HOST] = claim.get(HOST, 0) + parts.SLACK_BYTES
+    if need.model and need.segment:
+        place = graph.placements[need.model].place
+        is_swapped = place not in resident
+        if is_swapped:
+            claim[place] = claim.get(place, 0) + need.segment.weight_bytes
+        if is_opening or (is_swapped and not need.segment.mapped):
+            claim[HOST] += need.segment.open_bytes
+    return claim
+
+
+def _largest(claims: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    largest: dict[str, int] = {}
+    for claim in claims:
+        for place, nbytes in claim.items():
+            largest[place] = max(largest.get(place, 0), nbytes)
+    return largest

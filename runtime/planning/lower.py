@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tightrope.nodes.base import Lowered, Op
-from tightrope.runtime.checking.scope import type_at
+from tightrope.runtime.graph.parts import type_at
 from tightrope.runtime.graph.ports import Port
-from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, ModelUse, Placement, Read, Step, walk
+from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, ModelUse, Placement, Read, Step
+from tightrope.runtime.graph.walk import StepVisitor, walk, with_body
 from tightrope.schemas.facts import ModelFile, Settings, Source
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import ModelSpec
@@ -17,100 +18,137 @@ from tightrope.schemas.types import TensorType, Type
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
 _HEADER = '<ir_version: 9, opset_import: ["" : 17]>'
-FileFor = Callable[[str, str], ModelFile]  # Given a label, and a model in ONNX's text syntax.
 
 
-def lower(graph: Graph, placements: Mapping[str, Placement], file_for: FileFor) -> Graph:
-    if not any(each.runs_onnx_text for each in placements.values()):
-        return replace(graph, placements=placements)
-    lowering = _Lowering(graph, placements, file_for)
-    steps = lowering.block(graph.steps)
-    return replace(graph, steps=steps, types=lowering.types, models=lowering.models, placements=lowering.placements)
+def lower(graph: Graph) -> Graph:
+    """Give the graph with those ops replaced by models. Each new model's file is its ONNX text, as data."""
+    if not any(placement.runs_onnx_text for placement in graph.placements.values()):
+        return graph
+    tables = _Tables(dict(graph.types), dict(graph.models), dict(graph.placements))
+    for read in graph.ends:
+        tables.read_on[read.slot].append(None)
+    for step in walk(graph.steps):
+        loop = with_body(step)
+        for read in (loop.over, *loop.ends) if loop else step.reads:
+            tables.read_on[read.slot].append(None if read.path else tables.device_of(step))
+    block = _BlockLowering(tables)
+    block.visit_block(graph.steps)
+    steps = tuple(block.steps)
+    return replace(graph, steps=steps, types=tables.types, models=tables.models, placements=tables.placements)
 
 
 def as_text(lowered: Lowered) -> str:
+    """Write a lowered op as a whole model in ONNX's text syntax."""
     return f"{_HEADER} op ({_declared(lowered.inputs)}) => ({_declared(lowered.outputs)}) {{\n{lowered.nodes}\n}}"
 
 
 def _declared(tensors: Mapping[str, TensorType]) -> str:
-    def one(name: str, kind: TensorType) -> str:
+    declarations = []
+    for name, kind in tensors.items():
+        dtype = _ONNX_NAMES.get(str(kind.dtype), kind.dtype)
         axes = ",".join("?" if size is None else str(size) for size in kind.shape or ())
-        return f"{_ONNX_NAMES.get(str(kind.dtype), kind.dtype)}{f'[{axes}]' if axes else ''} {name}"
+        declarations.append(f"{dtype}[{axes}] {name}" if axes else f"{dtype} {name}")
+    return ", ".join(declarations)
 
-    return ", ".join(one(*each) for each in tensors.items())
 
+@dataclass(slots=True)
+class _Tables:
+    """The parts of the graph that lowering adds to, and where each slot is made and read. None is the host."""
 
-class _Lowering:
-    def __init__(self, graph: Graph, placements: Mapping[str, Placement], file_for: FileFor) -> None:
-        self._file_for = file_for
-        self.types, self.models, self.placements = dict(graph.types), dict(graph.models), dict(placements)
-        self._made_on: dict[int, Placement] = {}
-        self._read_on: dict[int, list[Placement | None]] = defaultdict(list)
-        for read in graph.ends:
-            self._read_on[read.slot].append(None)
-        for step in walk(graph.steps):
-            for read in (step.over, *step.ends) if isinstance(step, Loop) else step.reads:
-                self._read_on[read.slot].append(None if read.path else self._device_of(step))
+    types: dict[int, Type]
+    models: dict[str, ModelUse]
+    placements: dict[str, Placement]
+    made_on: dict[int, Placement] = field(default_factory=dict)
+    read_on: dict[int, list[Placement | None]] = field(default_factory=lambda: defaultdict(list))
 
-    def _device_of(self, step: Step) -> Placement | None:
-        placement = self.placements[step.model] if isinstance(step, Infer) else None
-        return placement if placement and placement.runs_onnx_text and not placement.ends_on_host else None
+    def device_of(self, step: Step) -> Placement | None:
+        """Give the step's placement, if it is a model on a device that lowered ops can join."""
+        if not isinstance(step, Infer):
+            return None
+        placement = self.placements[step.model]
+        return placement if placement.runs_onnx_text and not placement.ends_on_host else None
 
-    def block(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        done: list[Step] = []
-        for step in steps:
-            if isinstance(step, Loop):
-                step = replace(step, steps=self.block(step.steps))
-            for each in self._call(step) if isinstance(step, Call) else [step]:
-                done.append(each)
-                if device := self._device_of(each):
-                    self._made_on |= dict.fromkeys(each.writes, device)
-        return tuple(done)
-
-    def _call(self, call: Call) -> list[Step]:
-        reads = call.reads
-        if not reads or len(call.named) > (not call.args) or _changes_run(call.op):
-            return [call]
-        given = [type_at(self.types[read.slot], read.path) for read in reads]
-        source = _sole([None if read.path else self._made_on.get(read.slot) for read in reads])
-        device = source or _sole(self._read_on[call.output])
-        if not device or not (lowered := call.op.lower(*given)):
-            return [call]
-        if not source and sum(each.nbytes for each in lowered.inputs.values()) >= self.types[call.output].nbytes:
-            return [call]
-        return self._steps(call, lowered, device, "its input is there" if source else "less goes to the device")
-
-    def _slot(self, kind: Type) -> int:
-        self.types[slot := len(self.types)] = kind
+    def new_slot(self, kind: Type) -> int:
+        slot = len(self.types)
+        self.types[slot] = kind
         return slot
 
-    def _steps(self, call: Call, lowered: Lowered, device: Placement, reason: str) -> list[Step]:
-        steps: list[Step] = []
-        reads, guards = call.reads, call.guards
+
+class _BlockLowering(StepVisitor):
+    def __init__(self, tables: _Tables) -> None:
+        self._tables = tables
+        self.steps: list[Step] = []
+
+    def visit_calls(self, calls: tuple[Call, ...]) -> None:
+        for call in calls:
+            if not self._lower(call):
+                self.steps.append(call)
+
+    def visit_infer(self, step: Infer) -> None:
+        self.steps.append(step)
+        if device := self._tables.device_of(step):
+            self._tables.made_on |= dict.fromkeys(step.writes, device)
+
+    def visit_copy(self, step: Copy) -> None:
+        self.steps.append(step)
+
+    def visit_loop(self, step: Loop) -> None:
+        body = _BlockLowering(self._tables)
+        body.visit_block(step.steps)
+        self.steps.append(replace(step, steps=tuple(body.steps)))
+
+    def _lower(self, call: Call) -> bool:
+        """Add steps that do the call's work on a device, if that pays. Say whether it did."""
+        tables, reads = self._tables, call.reads
+        has_optional_ports = bool(call.named) and len(reads) > 1
+        if not reads or has_optional_ports or _overrides_run(call.op):
+            return False
+        source = _sole_device([None if read.path else tables.made_on.get(read.slot) for read in reads])
+        device = source or _sole_device(tables.read_on[call.output])
+        if not device:
+            return False
+        lowered = call.op.lower(*(type_at(tables.types[read.slot], read.path) for read in reads))
+        if not lowered:
+            return False
+        if source:
+            self._add_lowered(call, lowered, device, "its input is there")
+        elif sum(kind.nbytes for kind in lowered.inputs.values()) < tables.types[call.output].nbytes:
+            self._add_lowered(call, lowered, device, "less goes to the device")
+        else:
+            return False
+        return True
+
+    def _add_lowered(self, call: Call, lowered: Lowered, device: Placement, reason: str) -> None:
+        tables, reads, guards = self._tables, call.reads, call.guards
         if lowered.before:
-            slot = self._slot(*lowered.inputs.values())
-            steps.append(Call(name=f"{call.name} (pixels)", guards=guards, op=lowered.before, args=reads, output=slot))
+            slot = tables.new_slot(*lowered.inputs.values())
+            name = f"{call.name} (pixels)"
+            self.steps.append(Call(name=name, guards=guards, op=lowered.before, args=reads, output=slot))
             reads = (Read(slot),)
         model = f"{call.name} (on {device.settings.device})"
-        file = self._file_for(model, as_text(lowered))
+        file = ModelFile(model, data=as_text(lowered).encode())
         source = Source(file, device.settings.engine, Signature(lowered.inputs, lowered.outputs))
         ports = {name: Port(kind) for name, kind in lowered.inputs.items()}
-        self.models[model] = ModelUse(ModelSpec(), source, ports, is_lowered=True)
-        settings = Settings(device.settings.engine, device.settings.device)
-        self.placements[model] = replace(device, settings=settings, reason=reason)
-        outputs = {name: self._slot(kind) if lowered.after else call.output for name, kind in lowered.outputs.items()}
+        tables.models[model] = ModelUse(ModelSpec(), source, ports, is_lowered=True)
+        tables.placements[model] = replace(device, settings=Settings(*device.backend), reason=reason)
+        if lowered.after:
+            outputs = {name: tables.new_slot(kind) for name, kind in lowered.outputs.items()}
+        else:
+            outputs = dict.fromkeys(lowered.outputs, call.output)
         inputs = dict(zip(lowered.inputs, reads, strict=True))
-        steps.append(Infer(name=call.name, guards=guards, model=model, inputs=inputs, outputs=outputs))
+        self.visit_infer(Infer(name=call.name, guards=guards, model=model, inputs=inputs, outputs=outputs))
         if lowered.after:
             args = tuple(map(Read, outputs.values()))
-            steps.append(replace(call, name=f"{call.name} (labels)", op=lowered.after, args=args, named={}))
-        return steps
+            self.steps.append(replace(call, name=f"{call.name} (labels)", op=lowered.after, args=args, named={}))
 
 
-def _changes_run(op: Op) -> bool:
-    """A subclass with its own `run` computes something else than the `lower` that it inherits."""
-    return "lower" not in next(vars(each) for each in type(op).__mro__ if vars(each).keys() & {"run", "lower"})
+def _overrides_run(op: Op) -> bool:
+    """Say whether the op has a `run` of its own, which computes something else than the `lower` that it inherits."""
+    nearest_class = next(parent for parent in type(op).__mro__ if vars(parent).keys() & {"run", "lower"})
+    return "lower" not in vars(nearest_class)
 
 
-def _sole(devices: Sequence[Placement | None]) -> Placement | None:
-    return devices[0] if len({each and each.backend for each in devices}) == 1 else None
+def _sole_device(devices: Sequence[Placement | None]) -> Placement | None:
+    """Give the device that all of these are, or None if they differ."""
+    backends = {device.backend if device else None for device in devices}
+    return devices[0] if len(backends) == 1 else None

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.memo import Memo
-from tightrope.runtime.system.child import call_in_child
+from tightrope.runtime.system.child import call_in_child, children_limited_to
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.facts import Job, ModelFacts
 
@@ -55,12 +55,12 @@ def facts_of(backend: Backend, job: Job, digest: str) -> ModelFacts:
     return cached_facts(backend, job, digest) or prepare(backend, job, digest)
 
 
-def prepare_together(jobs: Sequence[tuple[Backend, Job, str]], at_once: int) -> None:
+def prepare_together(jobs: Sequence[tuple[Backend, Job, str]], at_once: int, room: int) -> None:
     """Only fills the cache. A failure is left for `prepare` to meet again, and report in its place."""
     waiting = deque(jobs)
 
     def work() -> None:
-        with suppress(IndexError, TightropeError):
+        with suppress(IndexError, TightropeError), children_limited_to(lambda: room // at_once):
             while True:
                 prepare(*waiting.popleft())
 

@@ -15,6 +15,8 @@ from tightrope.schemas.units import KiB, MiB
 
 LINUX = sys.platform == "linux"
 THREAD_HEAP_BYTES = 64 * MiB  # The size of one of glibc's per-thread heaps.
+_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
+_LARGE_BLOCK_BYTES = 128 * KiB
 
 
 @cache
@@ -58,6 +60,17 @@ def trim_heap(freed_bytes: int = THREAD_HEAP_BYTES) -> None:
     for block in reversed(blocks):
         libc().free(block)
     libc().malloc_trim(0)
+
+
+@cache
+def map_large_blocks() -> None:
+    """Have the allocator take each large block straight from the system, and return it as soon as it is freed.
+
+    Otherwise blocks of varying sizes leave holes in the heap that later ones do not fit. Fresh pages cost time, so
+    this is only for a process that is near its budget. It lasts for the rest of the process.
+    """
+    if LINUX and hasattr(libc(), "mallopt"):
+        libc().mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 
 
 def _cgroup_values(controller: str, *names: str) -> Iterator[list[str]]:

@@ -17,7 +17,8 @@ from support.strict_engine import WIDTH, strict_model
 from tightrope import Pipeline
 from tightrope.reports.measured import planned_and_measured
 from tightrope.reports.trace import tracing
-from tightrope.runtime.execution.blueprint import Blueprint, Cut
+from tightrope.runtime.graph.steps import Cut
+from tightrope.runtime.preparing import stage
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and /dev/full")
 
@@ -73,8 +74,8 @@ def test_show_adds_any_node_and_changes_no_other(tightrope):
 
 
 def test_stats_go_to_stderr_and_cut_no_model(tightrope, monkeypatch):
-    cuts, real = [], Blueprint.request
-    monkeypatch.setattr(Blueprint, "request", lambda self, **given: cuts.append(given["cut"]) or real(self, **given))
+    cuts, real = [], stage.job_for
+    monkeypatch.setattr(stage, "job_for", lambda *given: cuts.append(given[-1]) or real(*given))
     done = tightrope.here("run", "negate.yaml", "x.npy", "x.npy", "--json", "--stats", "--threads", "1")
     assert (len(done.lines), cuts) == (2, [Cut.NONE])
     for row in (r"items +2", r"peak on host +\S+iB +\S+iB", r"loads of neg +once +1,", r"copies +0 +0", r"y .* ms an"):

@@ -142,7 +142,7 @@ def test_peak_and_answers(models, graphs, numbers, more_host, more_toy, threads)
     specs = [spec_of(block, models) for block in graphs]
     with Runtime() as runtime:
         pipelines = [Pipeline(spec, runtime=runtime, threads=threads) for spec in specs]
-        smallest = pipelines[-1].plan().smallest_bytes
+        smallest = runtime.smallest_budgets(may_prepare=True)[0]
     memory = {place: nbytes + (more_host if place == "host" else more_toy) * MiB for place, nbytes in smallest.items()}
     BOOKS.reset()
     BOOKS.delay = 0.0002

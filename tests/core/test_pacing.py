@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from support.graphs import layers, model, node, one_model, saved
 from support.strict_engine import WIDTH, strict_model
 from tightrope import Pipeline
-from tightrope.runtime.execution import blueprint
+from tightrope.runtime.preparing import stage
 from tightrope.schemas.facts import Timing
 
 
@@ -32,7 +32,7 @@ def test_lanes_and_cores(seconds, scaling, lanes, sessions):
 
 
 def test_a_batch_that_is_no_faster_is_not_used(monkeypatch):
-    monkeypatch.setattr(blueprint, "timing_of", lambda *_: Timing(best_batch=2))
+    monkeypatch.setattr(stage, "timing_of", lambda *_: Timing(best_batch=2))
     size = [node("Shape", ["x"], ["n"]), node("Expand", ["n", "n"], ["y"])]
     with Pipeline(one_model(model(size, {"x": ["b"]}, {"y": (TensorProto.INT64, ["b"])}), batch=8)) as pipeline:
         assert pipeline.run(np.zeros(5, np.float32))["y"].tolist() == [2, 2, 2, 2, 1]

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from support.graphs import model, node, one_model, scale
 from tightrope import Busy, EngineError, InputError, Pipeline, PipelineError, Runtime
+from tightrope.pipeline import view_of
 from tightrope.runtime.execution import queue
 
 PATIENCE = 60
@@ -106,7 +107,7 @@ def test_close_cancels_pending_work_and_can_be_repeated():
         queued = gate.pipeline.submit("queued")
         closing = threading.Thread(target=gate.pipeline.close)
         closing.start()
-        while not gate.pipeline._program.is_closed:
+        while not view_of(gate.pipeline).is_closed:
             time.sleep(0.001)
         gate.open.set()
         closing.join()

@@ -6,6 +6,7 @@ import pytest
 
 from support.strict_engine import MiB, strict_model
 from tightrope import Pipeline
+from tightrope.pipeline import view_of
 from tightrope.runtime.planning.verify import UnsoundPlan, verify
 
 
@@ -17,7 +18,7 @@ def layout():
         "nodes": {"a": {"op": "infer", "model": "a"}, "b": {"op": "infer", "model": "b"}, "c": {"op": "softmax"}},
     }
     with Pipeline(spec, memory="40MiB") as pipeline:
-        return pipeline._program.layout
+        return view_of(pipeline).runtime_plan
 
 
 def with_plan(layout, **changes):
@@ -26,7 +27,11 @@ def with_plan(layout, **changes):
 
 def with_graph(layout, **changes):
     plan = layout.plans[0]
-    return with_plan(layout, priced=replace(plan.priced, graph=replace(plan.graph, **changes)))
+    return with_plan(layout, graph=replace(plan.graph, **changes))
+
+
+def with_fixed(layout, **parts):
+    return replace(layout, fixed={**layout.fixed, "host": {**layout.fixed["host"], **parts}})
 
 
 def with_steps(layout, change):
@@ -39,6 +44,10 @@ def with_steps(layout, change):
         (lambda it: with_plan(it, claims={**it.plans[0].claims, "host": 19 * MiB}), "its window claims"),
         (lambda it: replace(it, resident=it.resident | {"host"}), "which has"),
         (lambda it: replace(it, work=dict.fromkeys(it.work, 1)), "work memory"),
+        (lambda it: replace(it, fixed={place: {} for place in it.fixed}), "its fixed costs are"),
+        (lambda it: with_fixed(it, floor=0), "its fixed costs are"),
+        (lambda it: with_fixed(it, **{"work memory": 0}), "its fixed costs are"),
+        (lambda it: with_fixed(it, sessions=1 << 40), "its fixed costs are"),
         (lambda it: with_steps(it, reversed), "not alive"),
         (lambda it: with_steps(it, lambda steps: (replace(each, frees=()) for each in steps)), "never freed|claims"),
         (lambda it: with_steps(it, lambda steps: (replace(each, frees=each.writes) for each in steps)), "not alive"),

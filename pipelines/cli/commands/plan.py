@@ -28,8 +28,11 @@ def command(source: str, as_json: bool, mermaid: bool, html: Path | None, setup:
         raise click.UsageError("--json and --mermaid both print the plan; choose one")
     if html and html.suffix.lower() not in (".html", ".htm") and html.is_file() and html.stat().st_size:
         raise click.UsageError(f"--html would overwrite {str(html)!r}, which is not a page; name one such as plan.html")
+    from tightrope.pipeline import view_of
+    from tightrope.reports.plan import report
+
     with setup.open(setup.load(source)) as pipeline:
-        plan = pipeline.plan()
+        plan = report(view_of(pipeline), may_prepare=True)
     if html:
         html.write_text(plan.to_html(), encoding="utf-8", errors="backslashreplace")
     if as_json:

@@ -15,10 +15,12 @@ def command(source: str, setup: Setup) -> None:
 
     This also looks for newer revisions of the models that come from the hub.
     """
+    from tightrope.pipeline import view_of
     from tightrope.runtime.build_graph import refresh
 
     document = setup.load(source)
     refresh(document)
     with setup.open(document) as pipeline:
-        pipeline.plan()  # It prepares the cut variants too, which a smaller budget will want.
+        # This prepares the cut variants too, which a smaller budget will want.
+        view_of(pipeline).runtime.smallest_budgets(may_prepare=True)
         print_lines([f"{source}: ready"])

@@ -83,7 +83,7 @@ def command(
         raise TightropeError(f"the server's libraries are missing; install tightrope[{','.join(extras)}]")
     from tightrope import Runtime
     from tightrope.pipeline import load_together
-    from tightrope.runtime.planning.place import ModelDefaults
+    from tightrope.runtime.graph.devices import ModelDefaults
     from tightrope.serving.server import Server
 
     documents = _documents(sources, setup)

@@ -13,8 +13,8 @@ from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.openvino.engine import require_installed
 from tightrope.runtime.backends.openvino.inspect import is_ir
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
+from tightrope.runtime.graph.devices import ModelDefaults
 from tightrope.runtime.graph.steps import BackendKey, Graph, ModelUse
-from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.runtime.preparing.precision.collecting import Item, collect
 from tightrope.runtime.preparing.precision.spool import Samples
 from tightrope.runtime.preparing.precision.trials import Bench, Trial, kind_of

@@ -18,7 +18,8 @@ import numpy as np
 from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime import cache
 from tightrope.runtime.execution.rows import value_at
-from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, Step, slots_used, walk
+from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, Step, slots_used
+from tightrope.runtime.graph.walk import walk
 from tightrope.runtime.planning.schedule import schedule
 from tightrope.runtime.preparing.precision import spool
 from tightrope.runtime.preparing.precision.spool import Samples, Tensors

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -14,13 +14,16 @@ from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.measuring import example_inputs
 from tightrope.runtime.backends.registry import backend_class
-from tightrope.runtime.graph.steps import BackendKey, Call, Graph, Infer, ModelUse, walk
+from tightrope.runtime.backends.table import BackendTable
+from tightrope.runtime.graph.devices import ModelDefaults
+from tightrope.runtime.graph.steps import SEGMENT_BYTES, BackendKey, Call, Cut, Graph, Infer, ModelUse
+from tightrope.runtime.graph.walk import walk
 from tightrope.runtime.memo import Memo
 from tightrope.runtime.models.sources import content_digest
-from tightrope.runtime.planning.estimate import price
-from tightrope.runtime.planning.place import ModelDefaults, place
+from tightrope.runtime.planning.estimate import declared_probes
+from tightrope.runtime.preparing.device_probe import placement_on
 from tightrope.runtime.preparing.facts import facts_of
-from tightrope.runtime.preparing.jobs import SEGMENT_BYTES, Cut, job_for
+from tightrope.runtime.preparing.jobs import job_for
 from tightrope.runtime.preparing.precision import spool
 from tightrope.runtime.preparing.precision.agreement import Agreement, compare
 from tightrope.runtime.preparing.precision.running import run_samples
@@ -28,7 +31,7 @@ from tightrope.runtime.preparing.precision.spool import Samples
 from tightrope.runtime.preparing.precision.variants import Variant, as_variant
 from tightrope.runtime.system.child import call_in_child
 from tightrope.schemas.errors import EngineError, PipelineError
-from tightrope.schemas.facts import Job, ModelFacts, ModelFile, Probe
+from tightrope.schemas.facts import Job, ModelFile, Probe
 
 _log = logging.getLogger("tightrope")
 
@@ -81,14 +84,7 @@ class Bench:
     @cached_property
     def _probes(self) -> dict[str, Mapping[str, Probe]]:
         """The same that planning will ask for, so that what is prepared here serves there too."""
-        found = {}
-
-        def note(model: str, probes: Mapping[str, Probe]) -> ModelFacts:
-            found[model] = probes
-            return ModelFacts((), 0, 0, {})
-
-        price(self._graph, note)
-        return found
+        return declared_probes(self._graph)
 
     def made_up_samples(self, model: str) -> Samples:
         digest = cache.key_of({name: asdict(probe) for name, probe in self._probes[model].items()})
@@ -98,8 +94,9 @@ class Bench:
         return self._run(model, self._graph.models[model], paths)[0]
 
     def _job(self, model: str, use: ModelUse) -> Job:
-        graph = replace(self._graph, models={**self._graph.models, model: use})
-        settings = place(graph, self._defaults, self._backend_for)[model].settings
+        stated = use.spec.device or self._defaults.device or "auto"
+        device = "cpu" if stated == "auto" else stated
+        settings = placement_on(device, model, use, self._defaults, BackendTable()).settings
         return job_for(use, settings, self._probes[model], Cut.ALL)
 
     def _run(self, model: str, use: ModelUse, paths: Sequence[Path]) -> tuple[Path, float]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightrope.runtime import cache
-from tightrope.runtime.checking.scope import Fault, type_at
-from tightrope.runtime.graph.steps import Graph, Infer, ModelUse, walk
+from tightrope.runtime.graph.devices import ModelDefaults
+from tightrope.runtime.graph.parts import NoSuchPart, type_at
+from tightrope.runtime.graph.steps import Graph, Infer, ModelUse
+from tightrope.runtime.graph.walk import walk
 from tightrope.runtime.models import sources
-from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.runtime.system.memory import usable_cores
 from tightrope.schemas.types import TensorType
 
@@ -63,6 +64,6 @@ def tuned(graph: Graph, defaults: ModelDefaults, model: str, use: ModelUse) -> M
 def _fixed_shape(graph: Graph, steps: list[Infer], name: str) -> tuple[int | None, ...] | None:
     try:
         kind, *others = {type_at(graph.types[step.inputs[name].slot], step.inputs[name].path) for step in steps}
-    except (Fault, TypeError):
+    except (NoSuchPart, TypeError):
         return None
     return kind.shape if not others and isinstance(kind, TensorType) and kind.is_concrete else None

@@ -11,13 +11,16 @@ from importlib.util import find_spec
 from tightrope.runtime import cache
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE, backend_class
-from tightrope.runtime.execution.runtime import Core
-from tightrope.runtime.graph.steps import Graph, Infer, ModelUse, walk
+from tightrope.runtime.backends.table import BackendTable
+from tightrope.runtime.graph.devices import ModelDefaults
+from tightrope.runtime.graph.steps import Graph, Infer, ModelUse
+from tightrope.runtime.graph.walk import walk
 from tightrope.runtime.memo import Memo
 from tightrope.runtime.models.sources import content_digest
-from tightrope.runtime.planning.place import ModelDefaults
 from tightrope.runtime.preparing.devices import devices_of
 from tightrope.runtime.preparing.precision.variants import OPENVINO, Variant, as_variant, tuned
+from tightrope.runtime.system.child import room_for_child
+from tightrope.runtime.system.memory import usable_bytes
 from tightrope.schemas.spec import InputSpec
 from tightrope.schemas.units import MiB, format_size
 
@@ -38,7 +41,8 @@ def with_precisions(
     graph: Graph,
     defaults: ModelDefaults,
     calibrate: str | os.PathLike[str] | None,
-    core: Core,
+    backends: BackendTable,
+    stated_budgets: Mapping[str, int],
     inputs: Mapping[str, InputSpec],
     content: Callable[[], object],
 ) -> Graph:
@@ -63,24 +67,29 @@ def with_precisions(
         wanted,
         defaults.threads,
         defaults.devices,
-        core.stated,
+        stated_budgets,
         calibration and calibration.digest(),
     )
     memo = Memo("precisions", cache.key_of(content(), models, machine, asked), ", ".join(wanted), _Choices)
     if not ((choices := memo.read()) and choices.are_in_the_cache()):
         from tightrope.runtime.preparing.precision.choosing import choose
 
-        if (short := _CHILD_BYTES - core.room_to_prepare()) > 0:
+        if (short := _CHILD_BYTES - _room()) > 0:
             _log.warning(
                 "settling the precision may pass the budget by about %s, this once; "
                 "`tightrope prepare` can do it beforehand",
                 format_size(short),
             )
         items = calibration.items() if calibration else {}
-        choices = memo.keep(_Choices(choose(graph, wanted, defaults, core.backend, items, core.room_to_prepare)))
+        choices = memo.keep(_Choices(choose(graph, wanted, defaults, backends.__getitem__, items, _room)))
     for model, variant in choices.variants.items():
         _log.info("%s: %s", model, variant.notes[0 if wanted[model] == "fastest" else -1])
     return _with(graph, {model: as_variant(graph, defaults, model, each) for model, each in choices.variants.items()})
+
+
+def _room() -> int:
+    room = room_for_child()
+    return usable_bytes() if room is None else room
 
 
 def _with(graph: Graph, models: Mapping[str, ModelUse]) -> Graph:

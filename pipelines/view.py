@@ -1,0 +1,48 @@
+"""What reports and servers may see of a loaded pipeline."""
+
+from __future__ import annotations
+
+from tightrope.runtime.execution.loaded import LoadedPipeline, Observer
+from tightrope.runtime.graph.plan import Plan, RuntimePlan
+from tightrope.runtime.runtime import Runtime
+
+
+class PipelineView:
+    """A read-only view of a loaded pipeline. Its plans are replaced when another pipeline comes or goes."""
+
+    def __init__(self, runtime: Runtime, pipeline: LoadedPipeline) -> None:
+        self.runtime = runtime
+        self._pipeline = pipeline
+
+    @property
+    def name(self) -> str:
+        return self._pipeline.document.name
+
+    @property
+    def plan(self) -> Plan:
+        return self._pipeline.bound.plan
+
+    @property
+    def runtime_plan(self) -> RuntimePlan:
+        return self._pipeline.bound.whole
+
+    @property
+    def lanes(self) -> int:
+        """This many of its windows may run at once."""
+        return self._pipeline.bound.lanes
+
+    @property
+    def is_closed(self) -> bool:
+        return self._pipeline.is_closed
+
+    def running_seconds(self) -> float:
+        """Give how long its oldest running item has been under way, or 0 if none is."""
+        return self.runtime.scheduler.running_seconds(self._pipeline)
+
+    def counted_bytes(self) -> dict[str, int]:
+        """Give what each place's pool has on its books at this moment."""
+        return {place: pool.fixed + pool.used for place, pool in self.runtime.manager.pools.items()}
+
+    def observe(self, observer: Observer | None) -> None:
+        """Have `observer` told of every step, copy, load and unload from now on."""
+        self._pipeline.observer = observer

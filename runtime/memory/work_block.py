@@ -1,0 +1,121 @@
+"""The capped block of memory in which one backend's runs keep the tensors inside a model.
+
+Its size is a fixed cost, with a share for each lane, until an item needs it larger. An engine that meets the cap fails
+the run and takes nothing more, which is what keeps the budget when an estimate is too low.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tightrope.runtime.backends.base import Backend
+from tightrope.runtime.graph.plan import with_tables
+from tightrope.runtime.memory.claim import Claim
+from tightrope.runtime.memory.pool import Pool
+from tightrope.schemas.units import KiB, MiB
+
+_LEAST_BYTES = 64 * KiB
+_WORTH_RELEASING = 12 * MiB
+
+
+def _growth(before: int, after: int) -> int:
+    return with_tables(after) - with_tables(before)
+
+
+class WorkBlock:
+    """Shares one backend's work memory between the runs of all lanes, and resizes it within the pool's room."""
+
+    def __init__(self, backend: Backend, pool: Pool) -> None:
+        self.backend = backend
+        self.size = 0
+        self._pool = pool
+        self._planned = 0
+        self._in_use = 0
+        self._largest = 0  # The largest run since the pages were last released.
+        self._turnstile = threading.Lock()  # First come, first served, so that small runs cannot starve a large one.
+        self._changed = threading.Condition(threading.Lock())
+        pool.shrink_callbacks.append(self._shrink_to_least)
+
+    def set_planned_size(self, nbytes: int) -> None:
+        """Take the size that a new plan gives it. No run is in it, and the plan's fixed bytes include it."""
+        if nbytes != self.size:
+            self.backend.resize_work(nbytes)
+        self._planned = self.size = nbytes
+
+    def enter(self, claim: Claim, nbytes: int, *, takes_all: bool = False) -> int:
+        """Wait for `nbytes` of the block, or for all of it, growing it if need be. Give the share for `leave`."""
+        while True:
+            if nbytes * self._pool.limits.lanes > self.size:
+                self._grow(claim, nbytes)
+            with self._turnstile, self._changed:
+                if nbytes <= self.size:
+                    share = self.size if takes_all else nbytes
+                    while self._in_use + share > self.size:
+                        self._changed.wait()
+                    self._in_use += share
+                    self._largest = max(self._largest, share)
+                    return share
+
+    def leave(self, share: int) -> None:
+        with self._changed:
+            self._in_use -= share
+            self._changed.notify_all()
+
+    def window_ended(self, largest_run: int) -> None:
+        """Let memory fall again after a large item, once a window has passed that needed much less."""
+        fits_the_plan = largest_run * self._pool.limits.lanes <= self._planned
+        if self.size > self._planned and self._pool.spare < 0 and fits_the_plan:
+            self.shrink_to_planned()
+        elif self._largest > max(4 * largest_run, largest_run + _WORTH_RELEASING) and not self._in_use:
+            self._largest = largest_run
+            self.backend.release_work()
+
+    def shrink_to_planned(self) -> None:
+        self._shrink_to(self._planned)
+
+    def _shrink_to_least(self) -> None:
+        """Make room for a large value. The block grows back when a run needs it."""
+        self._shrink_to(_LEAST_BYTES)
+
+    def _grow(self, claim: Claim, nbytes: int) -> None:
+        """Grow to a share for every lane if that is spare, and otherwise to what this one run needs."""
+        size, for_all_lanes = self.size, nbytes * self._pool.limits.lanes
+        # Resizing reopens every session, so it takes a quarter more where that is free.
+        generous = self._planned if for_all_lanes <= self._planned else for_all_lanes * 5 // 4
+        for wanted in (generous, nbytes * 5 // 4):
+            helps = wanted > size and (nbytes > size or wanted >= for_all_lanes)
+            if helps and claim.add_fixed_if_spare(_growth(size, wanted)):
+                self._grow_by(wanted - size, counted=_growth(size, wanted))
+                return
+        if nbytes > size:
+            claim.add_fixed(_growth(size, nbytes))
+            self._grow_by(nbytes - size, counted=_growth(size, nbytes))
+
+    def _grow_by(self, nbytes: int, *, counted: int) -> None:
+        with self._resizing(counted):
+            self._resize(self.size + nbytes)
+
+    def _shrink_to(self, nbytes: int) -> None:
+        with self._resizing(counted=0):
+            if nbytes < self.size:
+                self._resize(nbytes)
+
+    def _resize(self, nbytes: int) -> None:
+        self.backend.resize_work(nbytes)
+        self.size = nbytes
+        self._largest = 0
+
+    @contextmanager
+    def _resizing(self, counted: int) -> Iterator[None]:
+        """Keep runs out, and afterwards bring the pool in line with the size, even if the engine refused a new one."""
+        with self._turnstile:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._in_use)
+            before = self.size
+            try:
+                yield
+            finally:
+                with self._pool.lock.changed:
+                    self._pool.add_fixed(_growth(before, self.size) - counted)
