@@ -17,7 +17,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def preprocess(path, models):
-    """What the built-in pipelines do, as people write it."""
+    """Make the tensors that the built-in pipelines do, in the way that people write it."""
     import numpy as np
     from PIL import Image
 
@@ -36,13 +36,22 @@ def preprocess(path, models):
 
 
 def script(models, runners, workers=1):
+    """Give two functions that classify with these runners: one for a photo, and one for a list of photos."""
     import numpy as np
 
-    def one(path):
-        logits = [run(tensor)[0] for run, tensor in zip(runners, preprocess(path, models), strict=True)]
-        return int(sum(np.exp(each - each.max()) / np.exp(each - each.max()).sum() for each in logits).argmax())
+    def softmax(logits):
+        powers = np.exp(logits - logits.max())
+        return powers / powers.sum()
 
-    return one, lambda paths: map(one, paths) if workers == 1 else ThreadPoolExecutor(workers).map(one, paths)
+    def one(path):
+        tensors = preprocess(path, models)
+        votes = [softmax(run(tensor)[0]) for run, tensor in zip(runners, tensors, strict=True)]
+        return int(sum(votes).argmax())
+
+    def many(paths):
+        return map(one, paths) if workers == 1 else ThreadPoolExecutor(workers).map(one, paths)
+
+    return one, many
 
 
 def ort_runner(path, threads):
@@ -55,18 +64,22 @@ def ort_runner(path, threads):
 
 
 def usual(job):
+    """Keep every session open, and run one photo at a time on all cores."""
     return script(job["models"], [ort_runner(path, CORES) for path in job["models"]])
 
 
 def by_hand(job):
+    """Save memory by opening and dropping each session for each photo."""
     return script(job["models"], [lambda tensor, path=path: ort_runner(path, CORES)(tensor) for path in job["models"]])
 
 
 def tuned(job):
+    """Keep every session open, and run a photo on each core."""
     return script(job["models"], [ort_runner(path, 1) for path in job["models"]], CORES)
 
 
 def openvino(job, precision):
+    """Run on OpenVINO, with a stream for each core when throughput is measured."""
     sys.modules["openvino.tools.ovc"] = None  # Its converter reports being imported, over the network.
     import openvino as ov
 
@@ -106,12 +119,16 @@ def peak_mib():
 
 
 def timed(function, *arguments):
+    """Give a function's result, and the seconds that it took."""
     started = time.perf_counter()
     return function(*arguments), time.perf_counter() - started
 
 
+CONTENDERS = {function.__name__: function for function in (usual, by_hand, tuned, openvino, tightrope)}
+
+
 def main(job):
-    one, many = globals()[job["contender"]](job, **job["options"])
+    one, many = CONTENDERS[job["contender"]](job, **job["options"])
     photos = job["photos"]
     if job["mode"] == "throughput":
         list(many(photos[: 3 * CORES]))
@@ -119,7 +136,7 @@ def main(job):
         return {"per_second": len(photos) / seconds, "peak_mib": peak_mib(), "answers": answers}
     one(photos[0])
     first = time.time() - job["started"]
-    return {"first_seconds": first, "latency_ms": 1000 * statistics.median(timed(one, each)[1] for each in photos)}
+    return {"first_seconds": first, "latency_ms": 1000 * statistics.median(timed(one, photo)[1] for photo in photos)}
 
 
 if __name__ == "__main__":

@@ -22,12 +22,16 @@ CHANNELS, CLASSES, MEAN, STD = 16, 100, 0.45, 0.225
 
 
 def models(side):
-    """The first gives a map of features as large as the picture; the second classifies that."""
+    """Build two models. The first gives a map of features as large as the picture, and the second classifies that."""
     random = np.random.default_rng(0)
 
     def build(nodes, given, made, **shapes):
-        weights = [numpy_helper.from_array(random.standard_normal(s, np.float32) / 4, n) for n, s in shapes.items()]
-        x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in (("x", given), ("y", made)))
+        weights = [
+            numpy_helper.from_array(random.standard_normal(shape, np.float32) / 4, name)
+            for name, shape in shapes.items()
+        ]
+        x = helper.make_tensor_value_info("x", TensorProto.FLOAT, given)
+        y = helper.make_tensor_value_info("y", TensorProto.FLOAT, made)
         graph = helper.make_graph(nodes, "chain", [x], [y], weights)
         return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
 
@@ -76,11 +80,11 @@ def tightrope(chain, device):
     }
     named = dict(zip(("first", "second"), chain, strict=True))
     pipeline = Pipeline({"inputs": {"picture": "image"}, "models": named, "nodes": nodes}, device=device)
-    return lambda picture: [each.index for each in pipeline.run(picture)["best"]]
+    return lambda picture: [guess.index for guess in pipeline.run(picture)["best"]]
 
 
 def measure(contender, device, side, items):
-    """The median milliseconds for an item, and the answers."""
+    """Give the median milliseconds that an item takes, and the answers."""
     one, random = contender(models(side), device), np.random.default_rng(1)
     seconds, answers = [], []
     for index in range(3 + items):
@@ -100,7 +104,7 @@ def main():
     parser.add_argument("--side", type=int, default=1024, help="of the square picture")
     parser.add_argument("--items", type=int, default=20)
     asked = parser.parse_args()
-    present = {each.name: each for each in OrtBackend.devices()}
+    present = {found.name: found for found in OrtBackend.devices()}
     device = asked.device or next((name for name in present if name != "cpu"), "cpu")
     figures = []
     for contender in (usual_script, tightrope):  # Each in a new process, since the first session sets a device up.

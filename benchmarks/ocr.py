@@ -33,7 +33,10 @@ def model_settings():
 
 
 def character_f1(found, wanted):
-    """Over pairs of lists of lines, one pair a picture. Order and white space do not count."""
+    """Score the characters found against those wanted, given a list of lines for each picture.
+
+    Order and white space do not count.
+    """
     same = total = 0
     for pair in zip(found, wanted, strict=True):
         ours, theirs = (Counter("".join("".join(lines).split())) for lines in pair)
@@ -57,7 +60,7 @@ def rapidocr(memory):
 
 
 def rapidocr_limited(memory):
-    """RapidOCR has no setting for an area, so its resizing is replaced."""
+    """Run RapidOCR with the built-in's limit on area. It has no setting for one, so its resizing is replaced."""
     import cv2
     from rapidocr.ch_ppocr_det.utils import DetPreProcess
 
@@ -70,10 +73,11 @@ def rapidocr_limited(memory):
     return rapidocr(memory)
 
 
-CONTENDERS = {each.__name__: each for each in (tightrope, rapidocr, rapidocr_limited)}
+CONTENDERS = {function.__name__: function for function in (tightrope, rapidocr, rapidocr_limited)}
 
 
 def contend(name, memory, paths):
+    """Time one contender in this process, and print its figures as JSON."""
     read = CONTENDERS[name](memory)
     read(paths[:1])
     started, cpu_started = time.perf_counter(), time.process_time()
@@ -85,6 +89,7 @@ def contend(name, memory, paths):
 
 
 def in_child(name):
+    """Run one contender in a new process, and give its figures."""
     started = time.perf_counter()
     command = [sys.executable, __file__, *sys.argv[1:], "--only", name]
     figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -112,10 +117,10 @@ def main():
     print(f"{len(reference)} pictures, {len(os.sched_getaffinity(0))} cores, medians of {options.rounds} rounds")
     print(f"{'':18}{'seconds':>8}{'cpu':>7}{'whole':>7}{'peak MiB':>10}{'F1':>7}   times Tightrope's seconds")
     for name in CONTENDERS:
-        runs = [each[name] for each in rounds]
+        runs = [figures[name] for figures in rounds]
         seconds, cpu, whole = (statistics.median(run[key] for run in runs) for key in ("seconds", "cpu", "whole"))
         peak, f1 = max(run["peak"] for run in runs), character_f1(runs[0]["lines"], reference.values())
-        ratios = [each[name]["seconds"] / each["tightrope"]["seconds"] for each in rounds]
+        ratios = [figures[name]["seconds"] / figures["tightrope"]["seconds"] for figures in rounds]
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{name:18}{seconds:8.2f}{cpu:7.2f}{whole:7.2f}{peak:10.0f}{f1:7.3f}   {spread}")
 

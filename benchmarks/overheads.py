@@ -25,6 +25,7 @@ NEGATE = onnx.parser.parse_model(
 
 
 def seconds(function, times=1):
+    """Give the mean time of a call."""
     started = time.perf_counter()
     for _ in range(times):
         function()
@@ -32,11 +33,13 @@ def seconds(function, times=1):
 
 
 def chain(count):
+    """Give a pipeline of this many trivial nodes."""
     kinds = [{"op": "infer", "model": "m"}, {"op": "softmax"}]
     return {"inputs": {"x": "tensor"}, "models": {"m": NEGATE}, "nodes": {f"n{i}": kinds[i % 2] for i in range(count)}}
 
 
 def call(_):
+    """Measure what `run` adds to the engine's own call."""
     x = np.ones((1, 4), np.float32)
     session = onnxruntime.InferenceSession(NEGATE.SerializeToString())
     with Pipeline(chain(1)) as pipeline:
@@ -49,15 +52,17 @@ def call(_):
 
 
 def planning(_):
-    small, large = (
-        statistics.median(seconds(lambda count=count: Pipeline(chain(count)).close()) for _ in range(5))
-        for count in (100, 1000)
-    )
+    """Measure how the time to check and plan grows with the number of nodes."""
+
+    def median_seconds(count):
+        return statistics.median(seconds(lambda: Pipeline(chain(count)).close()) for _ in range(5))
+
+    small, large = median_seconds(100), median_seconds(1000)
     print(f"checking and planning: {small:.3f} s for 100 nodes, {large:.3f} s for 1,000 ({large / small:.1f} times)")
 
 
 def storage(photos):
-    """Each segment's file leaves the page cache as soon as it is unloaded, so that every load reads the disk."""
+    """Measure `map` when every load reads the disk, by dropping each unloaded segment's file from the page cache."""
     unload = CpuModel.unload
 
     def unload_and_evict(model):
@@ -83,10 +88,12 @@ def storage(photos):
     print(f"with weights evicted after each use, map keeps {ratio:.2f} of its speed, reading {read:.0f} MiB a photo")
 
 
+MEASUREMENTS = {"storage": storage, "call": call, "planning": planning}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--only", nargs="+", default=["storage", "call", "planning"])
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
     arguments = parser.parse_args()
     for name in arguments.only:
-        globals()[name](sorted(arguments.photos.glob("*.JPEG"))[:40])
+        MEASUREMENTS[name](sorted(arguments.photos.glob("*.JPEG"))[:40])

@@ -40,6 +40,8 @@ WARM_UP = 8
 
 
 class Request(NamedTuple):
+    """One request to send. `fault` is a key of FAULTS if it is to be a bad one."""
+
     number: int
     pipeline: str
     photo: Path
@@ -47,6 +49,7 @@ class Request(NamedTuple):
 
 
 def plan_requests(names, photos, count):
+    """Spread requests over the pipelines and the photos, and make every tenth one bad."""
     faults = list(FAULTS)
     return [
         Request(
@@ -60,17 +63,17 @@ def plan_requests(names, photos, count):
 
 
 def by_map(sources, memory, requests):
-    """The answers by request number, and the seconds taken. Each pipeline maps all its items in one go."""
+    """Give `map`'s answers by request number, and the seconds taken. Each pipeline maps all its items in one go."""
     from tightrope import Pipeline, Runtime
 
     answers, seconds = {}, 0.0
     with Runtime(memory, whole_process=True, set_aside=8 * MiB) as runtime:
         pipelines = {Path(source).stem: Pipeline.load(source, runtime=runtime) for source in sources}
         for name, pipeline in pipelines.items():
-            own = [each for each in requests if each.pipeline == name]
-            list(pipeline.map([each.photo for each in own[:WARM_UP]]))
+            own = [request for request in requests if request.pipeline == name]
+            list(pipeline.map([request.photo for request in own[:WARM_UP]]))
             started = time.perf_counter()
-            for request, result in zip(own, pipeline.map([each.photo for each in own]), strict=True):
+            for request, result in zip(own, pipeline.map([request.photo for request in own]), strict=True):
                 answers[request.number] = result.to_dict()
             seconds += time.perf_counter() - started
     return answers, seconds
@@ -78,14 +81,18 @@ def by_map(sources, memory, requests):
 
 @contextmanager
 def serving(sources, memory, protocol):
-    """The server's process, its address, and the size of the largest request."""
+    """Start the server, and give its process, its address and the size of the largest request."""
     command = [Path(sys.executable).with_name("tightrope"), "serve", *sources, "--memory", memory, "--port", "0"]
-    command += ["--grpc-port", "0"] if protocol == "grpc" else []
+    if protocol == "grpc":
+        command += ["--grpc-port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor() as reader:
         try:
             log = ""
             while not (address := re.search(rf"{protocol}://(\S+)", log)):
-                log += process.stderr.readline() or sys.exit(f"the server did not start:\n{log}")
+                line = process.stderr.readline()
+                if not line:
+                    sys.exit(f"the server did not start:\n{log}")
+                log += line
             reader.submit(sys.stderr.writelines, process.stderr)
             yield process, address[1], parse_size(re.search(r"may have up to (\S+)", log)[1])
         finally:
@@ -107,6 +114,8 @@ def agrees(given, expected):
 
 
 class Client:
+    """One of tritonclient's clients, which judges the answers that it gets."""
+
     def __init__(self, protocol, address, largest, seconds):
         self.triton = importlib.import_module(f"tritonclient.{protocol}")
         patience = {"connection_timeout": seconds, "network_timeout": seconds} if protocol == "http" else {}
@@ -133,6 +142,7 @@ class Client:
         return self.triton.InferInput(name, [1], "BYTES").set_data_from_numpy(array)
 
     def verdict(self, request, expected):
+        """Send a request, and say whether its answer was right, refused as it should be, busy or wrong."""
         pipeline = "no_such_pipeline" if request.fault == "wrong pipeline" else request.pipeline
         try:
             answer = self.client.infer(pipeline, [self.tensor(request)], request_id=str(request.number), **self.options)
@@ -146,7 +156,9 @@ class Client:
         response = answer.get_response()
         is_own = (response["id"] if isinstance(response, dict) else response.id) == str(request.number)
         arrays = {name: answer.as_numpy(name) for name in expected or ()}
-        given = {name: json.loads(each[0]) if each.dtype == object else each.tolist() for name, each in arrays.items()}
+        given = {
+            name: json.loads(array[0]) if array.dtype == object else array.tolist() for name, array in arrays.items()
+        }
         if is_own and not request.fault and agrees(given, expected):
             return "right"
         print(request, given, expected, file=sys.stderr)
@@ -154,14 +166,14 @@ class Client:
 
 
 def send_all(requests, answers, clients, seconds, connect):
-    """How many requests met each verdict. Those that the time did not allow are `unsent`."""
+    """Count the requests that met each verdict. Those that the time did not allow are `unsent`."""
     waiting, deadline = iter(requests), time.perf_counter() + seconds
 
     def work(_):
         client = connect()
         verdicts = Counter(
-            client.verdict(each, answers.get(each.number)) if time.perf_counter() < deadline else "unsent"
-            for each in waiting
+            client.verdict(request, answers.get(request.number)) if time.perf_counter() < deadline else "unsent"
+            for request in waiting
         )
         client.client.close()
         return verdicts
@@ -184,7 +196,7 @@ def main():
     if not photos:
         parser.error(f"{options.photos} holds no JPEG files")
     requests = plan_requests([Path(source).stem for source in options.pipelines], photos, options.requests)
-    good = [each for each in requests if not each.fault]
+    good = [request for request in requests if not request.fault]
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         answers, map_seconds = child.submit(by_map, options.pipelines, options.memory, good).result()

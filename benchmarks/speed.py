@@ -34,6 +34,7 @@ print(2 * 3000**3 / min(seconds))
 
 
 def contenders(data):
+    """Give the function in contenders.py, and its options, for each row of the report."""
     fastest = {"memory": "256MiB", "precision": "fastest", "calibrate": str(data / "scenes")}
     return {
         "usual script": ("usual", {}),
@@ -54,7 +55,7 @@ def run(job):
 
 
 def operations(path):
-    """Floating-point operations in the model's convolutions and matrix products, for one photo."""
+    """Count the floating-point operations in the model's convolutions and matrix products, for one photo."""
     import onnx
 
     model = onnx.load(path, load_external_data=False)
@@ -62,24 +63,27 @@ def operations(path):
         dim.dim_value = size
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     values = (*graph.input, *graph.value_info, *graph.output)
-    shapes = {each.name: [dim.dim_value or 1 for dim in each.type.tensor_type.shape.dim] for each in values}
-    shapes |= {each.name: list(each.dims) for each in graph.initializer}
-    return sum(
-        2
-        * math.prod(shapes[node.output[0]])
-        * (math.prod(shapes[node.input[1]][1:]) if node.op_type == "Conv" else shapes[node.input[0]][-1])
-        for node in graph.node
-        if node.op_type in ("Conv", "MatMul", "Gemm")
-    )
+    shapes = {tensor.name: [dim.dim_value or 1 for dim in tensor.type.tensor_type.shape.dim] for tensor in values}
+    shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+
+    def products_an_output(node):
+        if node.op_type == "Conv":
+            return math.prod(shapes[node.input[1]][1:])
+        return shapes[node.input[0]][-1]
+
+    heavy = [node for node in graph.node if node.op_type in ("Conv", "MatMul", "Gemm")]
+    return sum(2 * math.prod(shapes[node.output[0]]) * products_an_output(node) for node in heavy)
 
 
 def matrix_limit():
+    """Measure the operations a second that plain matrix multiplication reaches on this machine."""
     # These variables hold OpenBLAS to an older kernel on some machines.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     return float(subprocess.check_output([sys.executable, "-c", GEMM], env=environment))
 
 
 def measure(pipeline, models, chosen, photos, rounds, scratch):
+    """Run the contenders in turn, round after round, and give each one's figures for every round."""
     rounds_of = defaultdict(list)
     for number in range(rounds + 1):
         for name, (contender, options) in chosen.items():
@@ -101,8 +105,8 @@ def measure(pipeline, models, chosen, photos, rounds, scratch):
     return rounds_of
 
 
-def middle(rounds, key):
-    return statistics.median(each[key] for each in rounds)
+def median_of(rounds, key):
+    return statistics.median(figures[key] for figures in rounds)
 
 
 def report(pipeline, rounds_of, truth, flops, limit):
@@ -110,18 +114,18 @@ def report(pipeline, rounds_of, truth, flops, limit):
     print("| | images/s (range) | of that limit | latency, ms | first result, s | peak, MiB | top-1 |")
     print("|---" * 7 + "|")
     for name, rounds in rounds_of.items():
-        rates, answers = [each["per_second"] for each in rounds], rounds[0]["answers"]
+        rates, answers = [figures["per_second"] for figures in rounds], rounds[0]["answers"]
         cells = (
             f"{statistics.median(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})",
             f"{statistics.median(rates) * flops / limit:.0%}",
-            f"{middle(rounds, 'latency_ms'):.0f}",
-            f"{middle(rounds, 'first_seconds'):.2f}",
-            f"{max(each['peak_mib'] for each in rounds):.0f}",
+            f"{median_of(rounds, 'latency_ms'):.0f}",
+            f"{median_of(rounds, 'first_seconds'):.2f}",
+            f"{max(figures['peak_mib'] for figures in rounds):.0f}",
             f"{sum(a == b for a, b in zip(answers, truth, strict=False))}/{len(answers)}",
         )
         print(f"| {name} | {' | '.join(cells)} |")
     peers = [name for name in FP32_PEERS if name in rounds_of]
-    best = max(peers, key=lambda name: middle(rounds_of[name], "per_second"), default=None)
+    best = max(peers, key=lambda name: median_of(rounds_of[name], "per_second"), default=None)
     print()
     for ours, theirs, key in [
         ("Tightrope", best, "per_second"),
@@ -145,13 +149,15 @@ def draw(results, path):
     for plot, (pipeline, rounds_of) in zip(axes[0], results.items(), strict=True):
         for (name, rounds), marker in zip(rounds_of.items(), "oossP^^Dv", strict=False):
             colour = "#c2410c" if name.startswith("Tightrope") else "#475569"
-            peak = max(each["peak_mib"] for each in rounds)
-            plot.scatter(peak, middle(rounds, "per_second"), color=colour, marker=marker, s=36, label=name)
+            peak = max(figures["peak_mib"] for figures in rounds)
+            plot.scatter(peak, median_of(rounds, "per_second"), color=colour, marker=marker, s=36, label=name)
         plot.set(title=pipeline, xlabel="peak resident memory, MiB", ylabel="images a second")
         plot.set_xlim(left=0)
         plot.set_ylim(bottom=0)
         plot.spines[["top", "right"]].set_visible(False)
-    handles = sorted(zip(*plot.get_legend_handles_labels(), strict=True), key=lambda each: each[1])
+    handles = sorted(
+        zip(*plot.get_legend_handles_labels(), strict=True), key=lambda handle_and_label: handle_and_label[1]
+    )
     figure.legend(*zip(*handles, strict=True), loc="outside right center", frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else {})
 
@@ -169,20 +175,22 @@ def main():
     from tightrope.runtime.backends.openvino.engine import has_bf16
     from tightrope.runtime.models.remote import fetch_model
 
-    chosen = {name: each for name, each in contenders(arguments.data).items() if name in (arguments.only or [name])}
+    chosen = contenders(arguments.data)
+    if arguments.only:
+        chosen = {name: contender for name, contender in chosen.items() if name in arguments.only}
     if "OpenVINO bf16" in chosen and not has_bf16():  # Emulated, it takes hours and flatters every rival.
         del chosen["OpenVINO bf16"]
         print("OpenVINO bf16 is left out, since this CPU has no bf16 instructions.")
     synsets = (arguments.data / "imagenet" / "synsets.txt").read_text().split()
     every = sorted((arguments.data / "imagenet").glob("*.JPEG"))
     results, limit = {}, matrix_limit()
-    for pipeline in filter(MODELS.__contains__, arguments.pipelines):
+    for pipeline in [name for name in arguments.pipelines if name in MODELS]:
         count = arguments.photos or PHOTOS[pipeline]
         photos = every[:: max(1, len(every) // count)][:count]
-        models = [fetch_model(each).path for each in MODELS[pipeline]]
+        models = [fetch_model(model).path for model in MODELS[pipeline]]
         with tempfile.TemporaryDirectory() as scratch:
             results[pipeline] = measure(pipeline, models, chosen, list(map(str, photos)), arguments.rounds, scratch)
-        truth = [synsets.index(each.name.split("_")[0]) for each in photos]
+        truth = [synsets.index(photo.name.split("_")[0]) for photo in photos]
         report(pipeline, results[pipeline], truth, sum(map(operations, models)), limit)
     if arguments.picture:
         draw(results, arguments.picture)

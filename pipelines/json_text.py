@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.schemas.errors import InputError
+from tightrope.schemas.errors import InputError, TightropeError
 from tightrope.schemas.values import Array
 
 _BLOCK = 1024  # How many of a tensor's elements are Python objects at once.
@@ -18,13 +18,19 @@ _DEEPEST = 200  # Each level takes frames of Python's stack, here and in the pro
 _NUMERIC_KINDS = "biuf"
 
 
-def require_json(result: Mapping[str, Any]) -> None:
-    """Raise InputError if `json_pieces` would fail partway through a result, as a Python node's value may make it."""
+def writable(result: Mapping[str, Any] | TightropeError) -> Mapping[str, Any] | TightropeError:
+    """Give the result, or an error in its place if `json_pieces` would fail partway through it.
+
+    A custom op may return anything. With this check its item fails alone, before any of the text has been sent.
+    """
+    if isinstance(result, TightropeError):
+        return result
     for name, value in result.items():
         try:
             _try_out(value, 0)
         except Exception as error:  # It comes from the value's own methods.
-            raise InputError(f"the output {name!r} cannot be written: {type(error).__name__}: {error}") from error
+            return InputError(f"the output {name!r} cannot be written: {type(error).__name__}: {error}")
+    return result
 
 
 def _try_out(value: Any, depth: int) -> None:

@@ -6,7 +6,7 @@ import math
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tightrope.authoring.companions import companion
 from tightrope.authoring.draft import Entry
@@ -25,15 +25,23 @@ _KEEP_VALUES = {"Reshape", "Flatten", "Squeeze", "Identity", "Cast", "QuantizeLi
 _GIVE_PROBABILITIES = {"Softmax", "QLinearSoftmax", "Sigmoid", "QLinearSigmoid"}
 
 
+class _Labels(NamedTuple):
+    parameters: dict[str, Any]
+    note: str
+    is_guess: bool = False
+
+
 def detector_format(signature: Signature, sides: tuple[int | None, int | None]) -> str | None:
-    outputs, (height, width) = signature.outputs, sides
+    """Guess the `format` of `detections` from a model's outputs and the sides of its image; None if none fits."""
+    outputs = signature.outputs
+    height, width = sides
     if len(outputs) > 1:
         for name in ("yunet", "detr" if "pred_boxes" in outputs else "boxes"):
             with suppress(Mismatch):
                 FORMATS[name].measure(RecordType(outputs), None)
                 return name
         return None
-    shape = next((each.shape for each in outputs.values()), None) or ()
+    shape = next((output.shape for output in outputs.values()), None) or ()
     if len(shape) != 3 or not height or not width:
         return None
     cells = sum(math.ceil(height / stride) * math.ceil(width / stride) for stride in (8, 16, 32))
@@ -43,15 +51,19 @@ def detector_format(signature: Signature, sides: tuple[int | None, int | None]) 
 
 
 def detections(model: str, source: Source, layout: str) -> Entry:
+    """Write the node that turns a detector's outputs into boxes."""
     outputs = source.signature.outputs
     given = RecordType(outputs) if len(outputs) > 1 else next(iter(outputs.values()))
-    labels, advice = ({}, "") if layout == "yunet" else _labels(model, source, FORMATS[layout].measure(given, None)[1])
+    labels = _Labels({}, "")
+    if layout != "yunet":  # It finds only faces.
+        labels = _labels(model, source, FORMATS[layout].measure(given, None)[1])
     node = {"op": "detections", "format": layout, "min_score": 0.7 if layout in ("detr", "boxes") else 0.3}
-    return Entry("found", node | labels, f"GUESS: the format, from the outputs' names and shapes.{advice}")
+    note = f"GUESS: the format, from the outputs' names and shapes. {labels.note}"
+    return Entry("found", node | labels.parameters, note.strip(), is_guess=True)
 
 
 def count_classes(signature: Signature) -> int | None:
-    """None unless the one output is a row of scores."""
+    """Give the number of classes if the one output is a row of scores, and otherwise None."""
     if len(signature.outputs) != 1:
         return None
     ((name, output),) = signature.outputs.items()
@@ -61,12 +73,17 @@ def count_classes(signature: Signature) -> int | None:
 
 
 def best_classes(model: str, source: Source, classes: int) -> Entry:
-    labels, advice = _labels(model, source, classes)
-    if _gives_probabilities(source):
-        softmax, note = False, "The model gives probabilities already."
-    else:
-        softmax, note = True, "" if source.signature.labels else "GUESS: the output is one logit for each class."
-    return Entry("best", {"op": "top_k", "k": 5, "softmax": softmax} | labels, (note + advice).strip())
+    """Write the node that turns a classifier's scores into its best classes."""
+    labels = _labels(model, source, classes)
+    needs_softmax = not _gives_probabilities(source)
+    guesses_logits = needs_softmax and not source.signature.labels
+    note = labels.note
+    if guesses_logits:
+        note = f"GUESS: the output is one logit for each class. {note}"
+    elif not needs_softmax:
+        note = f"The model gives probabilities already. {note}"
+    node = {"op": "top_k", "k": 5, "softmax": needs_softmax} | labels.parameters
+    return Entry("best", node, note, is_guess=guesses_logits or labels.is_guess)
 
 
 def _per_item(output: TensorType) -> tuple[int | None, ...]:
@@ -75,6 +92,7 @@ def _per_item(output: TensorType) -> tuple[int | None, ...]:
 
 
 def _gives_probabilities(source: Source) -> bool:
+    """Say whether the model's first output comes from a softmax or a sigmoid."""
     if source.engine != DEFAULT_ENGINE:
         return False
     from tightrope.runtime.onnx.skeleton import Skeleton
@@ -89,14 +107,16 @@ def _gives_probabilities(source: Source) -> bool:
     return False
 
 
-def _labels(model: str, source: Source, classes: int | None) -> tuple[dict[str, Any], str]:
-    """The node's `labels`, and what to say about them."""
+def _labels(model: str, source: Source, classes: int | None) -> _Labels:
+    """Find the names of a model's classes, for a node's `labels`."""
     if source.signature.labels:
-        return {}, " The labels come with the model."
-    if len(names := list(names_in_metadata(source.signature.metadata))) == classes:
-        return {"labels": names}, " The labels are from the model's metadata."
-    for name in () if model.startswith(remote.HUB) else _LABEL_FILES:
+        return _Labels({}, "The labels come with the model.")
+    names = list(names_in_metadata(source.signature.metadata))
+    if len(names) == classes:
+        return _Labels({"labels": names}, "The labels are from the model's metadata.")
+    label_files = () if model.startswith(remote.HUB) else _LABEL_FILES
+    for name in label_files:
         with suppress(ValueError):
             if (file := companion(model, name)) and len(read_labels(Path(file))) == classes:
-                return {"labels": file}, f" GUESS: {name}, beside the model, has its labels."
-    return {}, " For names in place of numbers, add `labels: labels.txt`, a file with one a line."
+                return _Labels({"labels": file}, f"GUESS: {name}, beside the model, has its labels.", is_guess=True)
+    return _Labels({}, "For names in place of numbers, add `labels: labels.txt`, a file with one a line.")

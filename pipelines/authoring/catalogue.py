@@ -17,13 +17,13 @@ Parameters = type[Op] | type[Include]
 
 
 def built_in_ops() -> dict[str, Parameters]:
-    """The class that holds each one's parameters, by name."""
+    """Give the class that holds each built-in op's parameters, by the op's name."""
     found: dict[str, Parameters] = {name: op_class(name, Path) for name in built_in_names()}
     return dict(sorted((found | {"pipeline": Include}).items()))
 
 
 def all_ops() -> dict[str, Parameters]:
-    """With those of other packages. One that cannot be imported is reported and left out."""
+    """Give the built-in ops and those of other packages. One that cannot be imported is reported and left out."""
     found = built_in_ops()
     for name in sorted(installed_ops().keys() - found.keys()):
         try:
@@ -38,10 +38,11 @@ def description(op: Parameters) -> str:
 
 
 def summary(op: Parameters) -> str:
+    """Give the first sentence of an op's description."""
     return description(op).partition("\n")[0].partition(". ")[0].rstrip(".")
 
 
 def built_in_pipelines() -> dict[str, str]:
-    """Each with the comment that it starts with."""
+    """Give the comment that each built-in pipeline starts with, by the pipeline's name."""
     firsts = {name: file.read_text(encoding="utf-8-sig").partition("\n")[0] for name, file in builtins().items()}
     return {name: line.lstrip("# ") if line.startswith("#") else "" for name, line in firsts.items()}

@@ -17,23 +17,32 @@ _COMMENT_WIDTH = 110
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One input, model or node, with the comment that goes above it."""
+
     name: str
     value: Any
     note: str = ""
+    is_guess: bool = False  # If so, its note says GUESS.
 
 
 @dataclass(slots=True)
 class Draft:
+    """A pipeline that is being written. Its `str` is the YAML file."""
+
     heading: list[str] = field(default_factory=list)
     inputs: list[Entry] = field(default_factory=list)
     models: list[Entry] = field(default_factory=list)
     nodes: list[Entry] = field(default_factory=list)
 
+    @property
+    def has_guesses(self) -> bool:
+        return any(node.is_guess for node in self.nodes)
+
     def _sections(self) -> dict[str, list[Entry]]:
         return {"inputs": self.inputs, "models": self.models, "nodes": self.nodes}
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: {each.name: each.value for each in entries} for key, entries in self._sections().items()}
+        return {key: {entry.name: entry.value for entry in entries} for key, entries in self._sections().items()}
 
     def __str__(self) -> str:
         lines = [line for note in self.heading for line in _comment(note, "")]
@@ -46,9 +55,9 @@ class Draft:
 
 
 def inline(value: Any) -> str:
-    """One line of YAML that reads back as `value`, whatever its text holds."""
+    """Give one line of YAML that reads back as `value`, whatever its text holds."""
     if isinstance(value, Mapping):
-        return f"{{{', '.join(f'{inline(key)}: {inline(each)}' for key, each in value.items())}}}"
+        return f"{{{', '.join(f'{inline(key)}: {inline(inner)}' for key, inner in value.items())}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(inline, value))}]"
     if value is None or isinstance(value, bool):
@@ -61,8 +70,8 @@ def inline(value: Any) -> str:
 
 
 def _visible(text: str) -> str:
-    """Python's escapes for these characters are YAML's too."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Escape the characters that cannot be printed. Python's escapes for them are YAML's too."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _comment(note: str, indent: str) -> list[str]:

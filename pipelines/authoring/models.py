@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tightrope.schemas.spec import ModelSpec
 
 
 def open_model(name: str, **settings: str | None) -> tuple[ModelSpec, Source]:
-    """Its spec, in which no path is relative, and what it takes and gives."""
+    """Find a model, and give its spec, in which no path is relative, with what it takes and gives."""
     if name.startswith(remote.HUB):
         model = name
     else:
@@ -23,10 +24,11 @@ def open_model(name: str, **settings: str | None) -> tuple[ModelSpec, Source]:
         if name.endswith((".yaml", ".yml")):
             raise PipelineError(f"{name!r} is a pipeline file, not a model; `tightrope plan` describes those")
         if not os.path.exists(model) and not name.endswith(MODEL_SUFFIXES):  # noqa: PTH110 (as above)
-            hint = did_you_mean(name, builtins())
-            hint = hint if hint.endswith("?") else "; a model on the hub is written hf://owner/repository"
+            near = difflib.get_close_matches(name, builtins(), n=1)
+            hint = did_you_mean(name, near) if near else "; a model on the hub is written hf://owner/repository"
             raise PipelineError(f"there is no model file or built-in called {name!r}{hint}")
-    if "/" in (python := settings.get("python") or ""):
+    python = settings.get("python") or ""
+    if "/" in python:
         settings["python"] = str(Path(os.path.expanduser(python)).absolute())  # noqa: PTH111 (as above)
     spec = ModelSpec.model_validate({"path": model, **settings})
     return spec, sources.resolve("model", spec, Path.cwd())

@@ -26,7 +26,7 @@ Sides = tuple[int, int]
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """The parameters of `resize`, `center_crop` and `normalize`."""
+    """The parameters of `resize`, `center_crop` and `normalize`, and the file that they came from."""
 
     file: str
     resize: dict[str, Any]
@@ -46,7 +46,7 @@ class _Size(BaseModel):
 
 
 class _Transformers(BaseModel):
-    """preprocessor_config.json"""
+    """The keys that matter in the preprocessor_config.json of a transformers model."""
 
     size: PositiveInt | _Size
     max_size: PositiveInt | None = None
@@ -80,7 +80,9 @@ class _Transformers(BaseModel):
             resize, crop = {"short_side": int(short / self.crop_pct)}, (short, short)
         else:
             longest = size.longest_edge or self.max_size
-            resize = {"short_side": short} | ({"max_side": longest} if longest else {})
+            resize = {"short_side": short}
+            if longest:
+                resize["max_side"] = longest
         return Recipe(file, resize | {"filter": _PILLOW_FILTERS.get(self.resample, "bilinear")}, crop, self._levels())
 
     def _levels(self) -> dict[str, Any]:
@@ -88,11 +90,13 @@ class _Transformers(BaseModel):
         levels: dict[str, Any] = {} if math.isclose(scale, 1 / 255) else {"scale": scale}
         if self.do_normalize is not False and self.image_mean is not None and self.image_std is not None:
             levels |= {"mean": self.image_mean, "std": self.image_std}
-        return levels | ({"channels": "bgr"} if self.do_flip_channel_order else {})
+        if self.do_flip_channel_order:
+            levels["channels"] = "bgr"
+        return levels
 
 
 class _Timm(BaseModel):
-    """`pretrained_cfg` in config.json"""
+    """The keys that matter in `pretrained_cfg`, in the config.json of a timm model."""
 
     input_size: tuple[int, PositiveInt, PositiveInt]
     interpolation: str = "bicubic"
@@ -110,6 +114,7 @@ class _Timm(BaseModel):
 
 
 def published_recipe(model: str) -> Recipe | None:
+    """Read how a model's images are prepared from its config files, if it has any that say."""
     layouts: tuple[tuple[str, str | None, type[_Timm | _Transformers]], ...] = (
         ("config.json", "pretrained_cfg", _Timm),
         ("preprocessor_config.json", None, _Transformers),

@@ -19,7 +19,7 @@ _COMMON_KEYS = ("when", "else")
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Describes what people write, which validators turn into the declared types."""
+    """A generator that describes what people write, which validators then turn into the declared types."""
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
         declared = super().function_before_schema(schema)
@@ -36,6 +36,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def pipeline_schema() -> dict[str, Any]:
+    """Build the schema, with the parameters of every op and every kind of input that is installed."""
     ops = all_ops()
     kinds = {name: input_kind_class(name) for name in sorted(input_kind_names())}
     models = [(model, "validation") for model in (PipelineSpec, *ops.values(), *kinds.values())]

@@ -41,6 +41,8 @@ _OTHER_LEVELS = (
 
 @dataclass(frozen=True, slots=True)
 class _ImagePort:
+    """The input of a model that looks like an image. `sides` is its height and width, where they are fixed."""
+
     name: str
     layout: str
     dtype: str
@@ -50,86 +52,99 @@ class _ImagePort:
 
 
 def starter(spec: ModelSpec, source: Source, folder: Path | None = None) -> Draft:
-    """`spec` names no relative path. Paths are written relative to `folder`, if there is one."""
+    """Write a pipeline for a model whose `spec` names no relative path. Paths below `folder` are written relative."""
     model, signature, draft = spec.path or "", source.signature, Draft()
     if len(signature.entries) > 1 and not source.file.entry:
         raise PipelineError(f"{model} packs several models; choose one with --entry: {', '.join(signature.entries)}")
     settings: dict[str, Any] = spec.model_dump(exclude_defaults=True)
-    wired: dict[str, str] = {}
-    last: list[Entry] = []
+    wiring: dict[str, str] = {}  # What each of the model's inputs reads.
+    after_model: list[Entry] = []
     classes = answers.count_classes(signature)
     if image := _image_port(signature.inputs):
         layout = answers.detector_format(signature, image.sides)
         draft.inputs.append(Entry("photo", "image"))
         draft.nodes += _image_nodes(image, published_recipe(model), layout, is_classifier=bool(classes))
-        wired[image.name] = "pixels"
-        settings |= {"batch": image.batch} if (image.batch or 1) > 1 else {}
+        wiring[image.name] = "pixels"
+        if image.batch and image.batch > 1:
+            settings["batch"] = image.batch
         if layout:
-            last = [answers.detections(model, source, layout)]
+            after_model = [answers.detections(model, source, layout)]
         elif classes:
-            last = [answers.best_classes(model, source, classes)]
+            after_model = [answers.best_classes(model, source, classes)]
     elif "input_ids" in signature.inputs and (tokenizer := companion(model, "tokenizer.json")):
         draft.inputs.append(Entry("text", "text"))
         draft.nodes.append(_tokens(tokenizer, signature.inputs["input_ids"]))
-        wired = {name: f"tokens.{name}" for name in signature.inputs if name in _TOKEN_INPUTS}
+        wiring = {name: f"tokens.{name}" for name in signature.inputs if name in _TOKEN_INPUTS}
         if "last_hidden_state" in signature.outputs:
             pool = {"op": "mean_pool", "in": {"hidden": "raw.last_hidden_state", "mask": "tokens"}}
-            last = [Entry("mean", pool, "GUESS: a sentence embedding."), Entry("vector", {"op": "l2_normalize"})]
+            after_model = [_guess("mean", pool, "a sentence embedding."), Entry("vector", {"op": "l2_normalize"})]
         elif classes:
-            last = [answers.best_classes(model, source, classes)]
+            after_model = [answers.best_classes(model, source, classes)]
     for port, kind in signature.inputs.items():
-        if port not in wired:
-            wired[port] = _free_name(port, {*_NODE_NAMES, *wired.values()})
-            draft.inputs.append(Entry(wired[port], "tensor", f"A .npy file, or an array from Python: {kind}"))
+        if port not in wiring:
+            wiring[port] = _free_name(port, {*_NODE_NAMES, *wiring.values()})
+            draft.inputs.append(Entry(wiring[port], "tensor", f"A .npy file, or an array from Python: {kind}"))
     if not draft.inputs:
         draft.inputs.append(Entry("text", "text", "The model takes nothing, so it runs once for each of these."))
 
     gives = "; ".join(f"{name}: {kind}" for name, kind in signature.outputs.items())
-    infer: dict[str, Any] = {
-        "op": "infer",
-        "model": _MODEL,
-        "in": wired if len(wired) != 1 else wired[next(iter(wired))],
-    }
-    draft.models.append(Entry(_MODEL, settings))
-    draft.nodes += [Entry("raw", infer, f"It gives {gives}"), *last]
-    draft.models, draft.nodes = ([_relative(each, folder) for each in part] for part in (draft.models, draft.nodes))
-    others = "".join(f" --input {each.name}={each.name}.npy" for each in draft.inputs[1:])
-    first = {"image": "PHOTO", "text": "TEXT", "tensor": "FILE.npy"}[draft.inputs[0].value]
-    draft.heading.append(f"To run it: tightrope run THIS_FILE {first}{others}")
-    if any("GUESS" in each.note for each in draft.nodes):
-        draft.heading.append("Check each GUESS against how the model was trained: a wrong one gives wrong answers.")
+    reads = next(iter(wiring.values())) if len(wiring) == 1 else wiring
+    infer = Entry("raw", {"op": "infer", "model": _MODEL, "in": reads}, f"It gives {gives}")
+    draft.models = [_relative(Entry(_MODEL, settings), folder)]
+    draft.nodes = [_relative(node, folder) for node in (*draft.nodes, infer, *after_model)]
+    draft.heading = _heading(draft)
     return draft
 
 
+def _heading(draft: Draft) -> list[str]:
+    first, *others = draft.inputs
+    argument = {"image": "PHOTO", "text": "TEXT", "tensor": "FILE.npy"}[first.value]
+    options = "".join(f" --input {other.name}={other.name}.npy" for other in others)
+    heading = [f"To run it: tightrope run THIS_FILE {argument}{options}"]
+    if draft.has_guesses:
+        heading.append("Check each GUESS against how the model was trained: a wrong one gives wrong answers.")
+    return heading
+
+
+def _guess(name: str, node: Mapping[str, Any], what: str) -> Entry:
+    return Entry(name, node, f"GUESS: {what}", is_guess=True)
+
+
 def _image_port(inputs: Mapping[str, TensorType]) -> _ImagePort | None:
-    """One channel is taken for an image only if it is square, since spectrograms and masks have one too."""
+    """Find the input that looks like an image.
+
+    One channel is taken for an image only if it is square, since spectrograms and masks have one too.
+    """
     for channels in (3, 1):
         for name, kind in inputs.items():
             if not kind.shape or len(kind.shape) != 4 or kind.dtype == "bool":
                 continue
             batch, first, middle, last = kind.shape
             for layout, count, sides in (("nchw", first, (middle, last)), ("nhwc", last, (first, middle))):
-                if count == channels and (count == 3 or ((sides[0] or 0) >= _LEAST_GRAY_SIDE and sides[0] == sides[1])):
+                is_square = (sides[0] or 0) >= _LEAST_GRAY_SIDE and sides[0] == sides[1]
+                if count == channels and (count == 3 or is_square):
                     return _ImagePort(name, layout, kind.dtype or "float32", batch, sides, count == 1)
     return None
 
 
 def _image_nodes(port: _ImagePort, recipe: Recipe | None, layout: str | None, *, is_classifier: bool) -> list[Entry]:
+    """Write the nodes that turn a photo into the model's input."""
     usual = _DETECTOR_SIDE if layout else _CLASSIFIER_SIDE
     height, width = port.sides[0] or usual, port.sides[1] or usual
     size = _size((height, width))
     if recipe and _suits(recipe, port):
-        resize = {key: _size(each) if key == "size" else each for key, each in recipe.resize.items()}
+        resize = {key: _size(value) if key == "size" else value for key, value in recipe.resize.items()}
         geometry = [Entry("small", {"op": "resize"} | resize, f"From the model's {recipe.file}.")]
-        geometry += [Entry("square", {"op": "center_crop", "size": _size(recipe.crop)})] if recipe.crop else []
+        if recipe.crop:
+            geometry.append(Entry("square", {"op": "center_crop", "size": _size(recipe.crop)}))
     else:
-        note = "GUESS: how the photo is brought to the model's size" if all(port.sides) else "GUESS: the size"
+        note = "how the photo is brought to the model's size." if all(port.sides) else "the size."
         if is_classifier and height == width:
             resize = {"op": "resize", "short_side": round(height / _USUAL_CROP)}
-            geometry = [Entry("small", resize, f"{note}."), Entry("square", {"op": "center_crop", "size": size})]
+            geometry = [_guess("small", resize, note), Entry("square", {"op": "center_crop", "size": size})]
         else:
             how = _DETECTOR_RECIPES[layout][0] if layout else {"op": "resize"}
-            geometry = [Entry("small", how | {"size": size}, f"{note}.")]
+            geometry = [_guess("small", how | {"size": size}, note)]
     # A phone's photo is reduced while it is decoded. Boxes are still mapped back to the original.
     longest = max(_DECODED_SIDE, 2 * height, 2 * width)
     decode = Entry("rgb", {"op": "decode", "in": "photo", "max_side": longest})
@@ -137,28 +152,34 @@ def _image_nodes(port: _ImagePort, recipe: Recipe | None, layout: str | None, *,
 
 
 def _suits(recipe: Recipe, port: _ImagePort) -> bool:
-    """An export may fix a size that the original's config does not give."""
+    """Say whether a recipe makes the size that the model takes. An export may fix one that its config does not give."""
     made = recipe.crop or recipe.resize.get("size") or (None, None)
     return all(wanted in (None, side) for wanted, side in zip(port.sides, made, strict=True))
 
 
 def _levels(port: _ImagePort, recipe: Recipe | None, layout: str | None) -> Entry:
-    levels: Mapping[str, Any]
-    if not port.dtype.startswith("float"):
-        levels, note = {"scale": 1} | ({"mean": 128} if port.dtype == "int8" else {}), "GUESS: plain pixel levels."
-    elif port.is_gray:
-        levels, note = {}, f"GUESS: a grey picture, from 0 to 1. {_OTHER_LEVELS}"
-    elif recipe:
-        levels, note = recipe.normalize, f"From the model's {recipe.file}."
-    elif layout:
-        levels, note = _DETECTOR_RECIPES[layout][1], f"GUESS: what such detectors usually take. {_OTHER_LEVELS}"
-    elif port.layout == "nhwc":
-        levels, note = {"mean": 0.5, "std": 0.5}, f"GUESS: -1..1, as is usual with this layout. {_OTHER_LEVELS}"
-    else:
-        levels, note = IMAGENET, f"GUESS: ImageNet's mean and deviation. {_OTHER_LEVELS}"
+    """Write the `normalize` node."""
     stated = {"layout": port.layout, "dtype": port.dtype, "channels": "gray" if port.is_gray else "rgb"}
-    unusual = {key: each for key, each in stated.items() if each not in ("nchw", "float32", "rgb")}
-    return Entry("pixels", {"op": "normalize", **levels, **unusual}, note)
+    unusual = {key: value for key, value in stated.items() if value not in ("nchw", "float32", "rgb")}
+
+    def node(levels: Mapping[str, Any]) -> dict[str, Any]:
+        return {"op": "normalize", **levels, **unusual}
+
+    if not port.dtype.startswith("float"):
+        levels = {"scale": 1, "mean": 128} if port.dtype == "int8" else {"scale": 1}
+        return _guess("pixels", node(levels), "plain pixel levels.")
+    if port.is_gray:
+        return _guess("pixels", node({}), f"a grey picture, from 0 to 1. {_OTHER_LEVELS}")
+    if recipe:
+        return Entry("pixels", node(recipe.normalize), f"From the model's {recipe.file}.")
+    if layout:
+        _, usual = _DETECTOR_RECIPES[layout]
+        return _guess("pixels", node(usual), f"what such detectors usually take. {_OTHER_LEVELS}")
+    if port.layout == "nhwc":
+        return _guess(
+            "pixels", node({"mean": 0.5, "std": 0.5}), f"-1..1, as is usual with this layout. {_OTHER_LEVELS}"
+        )
+    return _guess("pixels", node(IMAGENET), f"ImageNet's mean and deviation. {_OTHER_LEVELS}")
 
 
 def _tokens(tokenizer: str, ids: TensorType) -> Entry:
@@ -172,6 +193,7 @@ def _size(sides: tuple[int, int]) -> int | list[int]:
 
 
 def _free_name(tensor: str, taken: set[str]) -> str:
+    """Turn a tensor's name into a valid input name that is not taken."""
     name = re.sub(r"\W+", "_", tensor, flags=re.ASCII).strip("_")
     if not name[:1].isalpha() or name.lower() in ("true", "false", "null"):
         name = f"input_{name}"
@@ -181,6 +203,7 @@ def _free_name(tensor: str, taken: set[str]) -> str:
 
 
 def _relative(entry: Entry, folder: Path | None) -> Entry:
+    """Write the paths in an entry relative to `folder`, where they lie below it."""
     value = dict(entry.value)
     for key in value.keys() & {"path", "labels", "file"}:
         if folder and isinstance(value[key], str) and Path(value[key]).is_relative_to(folder):

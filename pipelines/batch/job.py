@@ -7,9 +7,8 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
-from tightrope.batch.items import Item, ItemId, Label, Outcome, Result
-from tightrope.json_text import require_json
-from tightrope.schemas.errors import InputError, TightropeError
+from tightrope.batch.items import Item, ItemId, Label, Outcome
+from tightrope.json_text import writable
 
 if TYPE_CHECKING:
     from tightrope.batch.sinks.results_file import ResultsFile
@@ -72,15 +71,5 @@ def _run(runner: Submitter, items: Iterator[Item], is_single: bool = False) -> I
 
     # Only a list tells the pipeline that nothing follows, so that it gives the item all the cores.
     for result in runner.map(list(inputs()) if is_single else inputs(), errors="return"):
-        yield Outcome(*under_way.popleft(), _writable(result))
+        yield Outcome(*under_way.popleft(), writable(result))
         del result
-
-
-def _writable(result: Result) -> Result:
-    """Turn a result that no sink could write into an error, so that it fails alone and tears no line."""
-    try:
-        if not isinstance(result, TightropeError):
-            require_json(result)
-    except InputError as error:
-        return error
-    return result

@@ -13,7 +13,7 @@ import numpy as np
 from tightrope.batch.job import outcomes
 from tightrope.batch.setup import Setup
 from tightrope.batch.sources import Reader
-from tightrope.loading.extra_outputs import showing
+from tightrope.loading.extra_outputs import with_extra_outputs
 from tightrope.nodes.listing import Entry
 from tightrope.pipeline import Pipeline
 from tightrope.schemas.errors import PipelineError, TightropeError
@@ -44,7 +44,7 @@ class Recipe:
                 f"a Ray worker cannot enter {self.folder}: {error.strerror}; run from a folder that all machines share"
             ) from None
         setup = self.setup
-        document = showing(setup.load(self.source), self.shown)
+        document = with_extra_outputs(setup.load(self.source), self.shown)
         return setup.pipeline(document, memory=setup.budget(document))
 
 

@@ -33,12 +33,14 @@ Tensors = Mapping[str, Array]
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The verdict on one claim. `failure` is None if the claim holds."""
+
     claim: str
     failure: str | None
 
 
 class _Failed(Exception):
-    pass
+    """A claim does not hold."""
 
 
 def _require(condition: object, complaint: str) -> None:
@@ -47,7 +49,7 @@ def _require(condition: object, complaint: str) -> None:
 
 
 def _compare(found: Sequence[Tensors], expected: Sequence[Tensors], tolerance: float = _SAME) -> None:
-    """`tolerance` is a share of the output's largest value."""
+    """Require that two lists of answers agree. `tolerance` is a share of the output's largest value."""
     for got, wanted in zip(found, expected, strict=True):
         for name, right in wanted.items():
             _require(got[name].shape == right.shape, f"{name} is {list(got[name].shape)}, not {list(right.shape)}")
@@ -58,7 +60,7 @@ def _compare(found: Sequence[Tensors], expected: Sequence[Tensors], tolerance: f
 
 def _resident_with_workers() -> int:
     process = psutil.Process()
-    return sum(each.memory_info().rss for each in (process, *process.children()))
+    return sum(member.memory_info().rss for member in (process, *process.children()))
 
 
 class _Subject:
@@ -85,21 +87,22 @@ class _Subject:
 
     @contextmanager
     def opened(self, memory: Mapping[str, int] | None = None) -> Iterator[tuple[Runtime, Pipeline]]:
+        wiring = {port: name for name, port in self._inputs.items()}
         spec = {
             "inputs": dict.fromkeys(self._inputs, "tensor"),
             "models": {"model": self._model},
-            "nodes": {"out": {"op": "infer", "model": "model", "in": {b: a for a, b in self._inputs.items()}}},
+            "nodes": {"out": {"op": "infer", "model": "model", "in": wiring}},
             "outputs": {name: f"out.{name}" for name in self.signature.outputs},
         }
         with Runtime(memory) as runtime, Pipeline(spec, runtime=runtime) as pipeline:
             yield runtime, pipeline
 
     def answers(self, pipeline: Pipeline) -> list[Tensors]:
-        return [{name: each.copy() for name, each in pipeline.run(item).items()} for item in self.items]
+        return [{name: tensor.copy() for name, tensor in pipeline.run(item).items()} for item in self.items]
 
 
 class _Checks:
-    """Those that need an open pipeline."""
+    """The checks that need an open pipeline. `conform` states what each one claims."""
 
     def __init__(self, subject: _Subject, runtime: Runtime, pipeline: Pipeline) -> None:
         self._subject, self._runtime, self._pipeline = subject, runtime, pipeline
@@ -118,7 +121,7 @@ class _Checks:
         _compare(results, self.expected)
 
     def strided(self) -> None:
-        items = [{name: np.array(each, order="F") for name, each in item.items()} for item in self._items]
+        items = [{name: np.array(tensor, order="F") for name, tensor in item.items()} for item in self._items]
         _compare([self._pipeline.run(item) for item in items], self.expected)
 
     def threads(self) -> None:
@@ -159,6 +162,7 @@ def _agrees(subject: _Subject, reference: Path, tolerance: float, found: Sequenc
     original.items = subject.items
     with original.opened() as (_, pipeline):
         answers = original.answers(pipeline)
+    # Outputs are paired by name where the names are the same, and otherwise by order.
     names = dict(zip(ours, ours if ours.keys() == theirs.keys() else theirs, strict=True))
     _compare(found, [{name: answer[other] for name, other in names.items()} for answer in answers], tolerance)
 
@@ -172,7 +176,7 @@ def _tried(claim: str, check: Callable[[], None]) -> Finding:
 
 
 def conform(model: Mapping[str, Any], reference: Path | None, tolerance: float) -> Iterator[Finding]:
-    """`model` is its long form in a pipeline. Raises TightropeError if it does not run at all."""
+    """Check a model, given in its long form, and give each finding. Raises TightropeError if it does not run at all."""
     subject, before = _Subject(model), set(psutil.Process().children())
     with subject.opened() as (runtime, pipeline):
         checks = _Checks(subject, runtime, pipeline)
@@ -184,7 +188,9 @@ def conform(model: Mapping[str, Any], reference: Path | None, tolerance: float) 
         yield _tried("it loads again after unloading, and resident memory does not grow", checks.reloads)
         smallest = pipeline.plan().smallest_bytes
     budgets = ", ".join(f"{format_size(nbytes)} on {place}" for place, nbytes in smallest.items() if place != HOST)
-    claim = f"it runs at its smallest budget{f' ({budgets})' if budgets else ''}"
+    claim = "it runs at its smallest budget"
+    if budgets:
+        claim += f" ({budgets})"
     yield _tried(claim, lambda: _at_smallest_budget(subject, smallest, checks.expected))
     left = set(psutil.Process().children()) - before
     yield _tried("closing leaves no process behind", lambda: _require(not left, f"{len(left)} still run"))

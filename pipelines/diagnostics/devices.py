@@ -16,6 +16,7 @@ def _devices_of(engine: str) -> list[Device]:
 
 
 def device_lines() -> Iterator[str]:
+    """Describe each installed engine and its devices, or say why it is not available."""
     for engine in sorted(installed_engines()):
         try:
             # In a child, since a broken driver can end its process, and another package's adapter even on import.
@@ -25,10 +26,15 @@ def device_lines() -> Iterator[str]:
             continue
         yield f"{engine}:{'' if devices else ' no devices'}"
         for device in devices:
-            facts = (
-                device.description,
-                device.memory_bytes and format_size(device.memory_bytes),
-                device.shares_ram and "shares the host's memory",
-                device.is_software and "computes on the CPU, so `auto` never picks it",
-            )
-            yield f"  {device.name:9} {'; '.join(fact for fact in facts if fact)}".rstrip()
+            yield f"  {device.name:9} {'; '.join(_facts_of(device))}".rstrip()
+
+
+def _facts_of(device: Device) -> Iterator[str]:
+    if device.description:
+        yield device.description
+    if device.memory_bytes:
+        yield format_size(device.memory_bytes)
+    if device.shares_ram:
+        yield "shares the host's memory"
+    if device.is_software:
+        yield "computes on the CPU, so `auto` never picks it"

@@ -25,7 +25,7 @@ _SHOWN = re.compile(r"(onnx|opencv|openvino|mindspore).*|numpy|pillow(-heif)?|py
 
 
 def examine() -> Iterator[str]:
-    """Lines, each as soon as it is known."""
+    """Give the doctor's report, each line as soon as it is known."""
     versions = _versions()
     system = f"{platform.system()} {platform.machine()}"
     yield f"tightrope {versions.get('tightrope', '(not installed)')}, Python {platform.python_version()}, {system}"
@@ -49,6 +49,7 @@ def _versions() -> dict[str, str]:
 
 
 def _packages(versions: dict[str, str]) -> Iterator[str]:
+    """List the packages that matter, and any that clash."""
     yield from (f"{name} {version}" for name, version in versions.items() if _SHOWN.fullmatch(name))
     for module, family in _RIVALS.items():
         rivals = [name for name in versions if family.fullmatch(name)]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tightrope.json_text import json_pieces
+from tightrope.json_text import json_pieces, writable
 from tightrope.loading import load
 from tightrope.pipeline import Pipeline, Spec
 from tightrope.runtime.build_graph import documents_in
@@ -23,10 +23,10 @@ _WORKER_BYTES = 256 * MiB
 
 
 class PipelineActor:
-    """For `Dataset.map_batches`: each actor holds one pipeline. It takes the same arguments as `Pipeline.load`.
+    """A callable for `Dataset.map_batches` that holds one pipeline. It takes the same arguments as `Pipeline.load`.
 
-    Each row is an item, with a column for each input. Every column is kept, and two are added: `outputs`, as JSON
-    text, and `error`. One of the two is null.
+    Each row is an item, with a column for each input. Every column is kept, and two are added: `outputs`, as JSON text,
+    and `error`. One of the two is null.
     """
 
     def __init__(self, source: Spec, **options: Any) -> None:
@@ -34,7 +34,7 @@ class PipelineActor:
 
     @staticmethod
     def arguments(source: Spec, *, threads: int = 1, **options: Any) -> dict[str, Any]:
-        """Keywords for `map_batches`, which give each actor this pipeline and declare its cores, budget and GPU."""
+        """Give the keywords for `map_batches` that hand each actor this pipeline and declare what it needs."""
         document = load(source, options.get("set"))
         budget = document.spec.memory | by_place(options.get("memory"))
         return {
@@ -51,7 +51,7 @@ class PipelineActor:
             raise InputError("a pipeline with `state` needs its items in order, which `map_batches` does not keep")
         items = [dict(zip(names, row, strict=True)) for row in zip(*(batch[name] for name in names), strict=True)]
         outputs, errors = np.full(len(items), None), np.full(len(items), None)
-        for row, result in enumerate(self._pipeline.map(items, errors="return")):
+        for row, result in enumerate(map(writable, self._pipeline.map(items, errors="return"))):
             if isinstance(result, TightropeError):
                 errors[row] = str(result).encode(errors="backslashreplace").decode()  # Arrow takes only UTF-8.
             else:
@@ -60,17 +60,24 @@ class PipelineActor:
 
 
 def resources(document: Document, budget: Mapping[str, int], device: str | None, threads: int) -> dict[str, Any]:
-    """Ray's options for one actor. Ray shows it only its own devices, numbered from 0."""
-    stated = {spec.device or device or "" for each in documents_in(document) for spec in each.spec.models.values()}
+    """Give Ray's options for one actor: its cores, its memory and its devices."""
+    models = [model for part in documents_in(document) for model in part.spec.models.values()]
+    devices = {model.device or device or "" for model in models}
+    options: dict[str, Any] = {"num_cpus": threads}
+    if HOST in budget:
+        options["memory"] = budget[HOST] + _WORKER_BYTES
+    if gpus := _count_needed("cuda", devices):
+        options["num_gpus"] = gpus
+    if npus := _count_needed("ascend", devices):
+        options["resources"] = {"NPU": npus}
+    return options
 
-    def count(kind: str) -> int:
-        numbers = [number for name, _, number in (each.partition(":") for each in stated) if name == kind]
-        return max((int(number) + 1 if number.isdecimal() else 1 for number in numbers), default=0)
 
-    wanted = {
-        "num_cpus": threads,
-        "num_gpus": count("cuda"),
-        "memory": HOST in budget and budget[HOST] + _WORKER_BYTES,
-        "resources": count("ascend") and {"NPU": count("ascend")},
-    }
-    return {name: amount for name, amount in wanted.items() if amount}
+def _count_needed(kind: str, devices: Iterable[str]) -> int:
+    """Ray shows an actor only its own devices, numbered from 0. So one that names cuda:1 needs two."""
+    count = 0
+    for device in devices:
+        name, _, number = device.partition(":")
+        if name == kind:
+            count = max(count, int(number) + 1 if number.isdecimal() else 1)
+    return count

@@ -20,7 +20,10 @@ log = logging.getLogger("tightrope")
 
 @contextmanager
 def kept_to_loopback() -> Iterator[None]:
-    """For starting a cluster on this machine. Ray reads the variables as it is imported, so enter this first."""
+    """Keep a cluster that is started inside this block from talking beyond this machine.
+
+    Ray reads the variables as it is imported, so enter this first.
+    """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Despite its name it holds on Linux too. Ray otherwise finds its address by a socket aimed at a public DNS server.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -38,7 +41,10 @@ def kept_to_loopback() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """For a program that owns its process: this changes Ray's settings, and its environment."""
+    """Connect to Ray for the length of the block.
+
+    It changes Ray's settings and the environment, so it is only for a program that owns its process.
+    """
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
         raise EngineError("--ray needs Ray Data: pip install 'tightrope[ray]'")
     if "://" in address:
@@ -71,10 +77,11 @@ def connected(address: str) -> Iterator[None]:
 
 
 def actors_that_fit(options: Mapping[str, Any]) -> int:
-    """On the nodes that are alive now, given Ray's options for one actor."""
+    """Count the actors with these options that the nodes now alive have room for."""
     import ray
 
     names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
-    wanted = {names[name]: options[name] for name in names.keys() & options.keys()} | options.get("resources", {})
+    wanted = {resource: options[option] for option, resource in names.items() if option in options}
+    wanted |= options.get("resources", {})
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     return sum(int(min(node.get(name, 0) // amount for name, amount in wanted.items())) for node in alive)

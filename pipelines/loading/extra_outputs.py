@@ -13,7 +13,8 @@ from tightrope.schemas.spec import NodeSpec, Reference
 _Includes = dict[KeyPath, Document]
 
 
-def showing(document: Document, references: Sequence[str]) -> Document:
+def with_extra_outputs(document: Document, references: Sequence[str]) -> Document:
+    """Give a copy of the document that has these references as outputs too, each under its own text."""
     spec = document.spec
     last = next(reversed(spec.nodes))
     outputs = dict(spec.outputs or {last: last})
@@ -24,21 +25,22 @@ def showing(document: Document, references: Sequence[str]) -> Document:
     def locate(path: KeyPath) -> str:
         return "--show" if len(path) > 1 and path[0] == "outputs" and path[1] in added else document.locate(path)
 
-    return _with_outputs(replace(document, locate=locate), outputs, {each: each for each in added})
+    return _with_outputs(replace(document, locate=locate), outputs, {reference: reference for reference in added})
 
 
 def _with_outputs(document: Document, outputs: Mapping[str, Reference], added: Mapping[str, str]) -> Document:
     nodes, includes = dict(document.spec.nodes), dict(document.includes)
-    first = next(iter(document.spec.inputs))
-    shown = {name: _expose(reference, nodes, ("nodes",), includes, first) for name, reference in added.items()}
+    first_input = next(iter(document.spec.inputs))
+    shown = {name: _expose(reference, nodes, ("nodes",), includes, first_input) for name, reference in added.items()}
     spec = document.spec.model_copy(update={"nodes": nodes, "outputs": {**outputs, **shown}})
     return replace(document, spec=spec, includes=includes)
 
 
-def _expose(reference: str, nodes: dict[str, NodeSpec], path: KeyPath, includes: _Includes, first: str) -> str:
-    """What to read for `reference`. A node inside a block or an include is read from a twin of that, added here.
+def _expose(reference: str, nodes: dict[str, NodeSpec], path: KeyPath, includes: _Includes, first_input: str) -> str:
+    """Give the reference that reads this value from the top level. `first_input` is what the first node reads.
 
-    A twin runs the work again, but leaves every other value as it was.
+    A node inside a block or an include is read from a twin of that, which is added to `nodes`. A twin runs the work
+    again, but leaves every other value as it was.
     """
     name, _, rest = reference.partition(".")
     inner = rest.partition(".")[0]
@@ -47,10 +49,11 @@ def _expose(reference: str, nodes: dict[str, NodeSpec], path: KeyPath, includes:
         return reference
     if included and inner in (included.spec.outputs or [next(reversed(included.spec.nodes))]):
         return reference
-    twin = next(each for number in count(1) if (each := f"{name}-shown{number}") not in nodes)
+    candidates = (f"{name}-shown{number}" for number in count(1))
+    twin = next(candidate for candidate in candidates if candidate not in nodes)
     if included:
         includes[(*path, twin)] = _with_outputs(included, {}, {"value": rest})
-        above = dict(zip(nodes, [first, *nodes], strict=False))[name]
+        above = dict(zip(nodes, [first_input, *nodes], strict=False))[name]
         nodes[twin] = node.model_copy(update={"wiring": node.wiring or above, "otherwise": None})
         return f"{twin}.value"
     for where, deeper in list(includes.items()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import shlex
 from pathlib import Path
@@ -14,6 +15,7 @@ MODEL_SUFFIXES = (*ENGINE_BY_SUFFIX, ".safetensors")
 
 
 def builtins() -> dict[str, Path]:
+    """Give each built-in pipeline's file, by its name."""
     return {file.stem: file for file in sorted(_BUILTIN.glob("*.yaml"))}
 
 
@@ -22,7 +24,10 @@ def builtin_named(name: str) -> Path | None:
 
 
 def find_pipeline(name: str, folder: Path) -> Path:
-    """A file, else a built-in. A folder shadows nothing: people keep their photos in one called `detect`."""
+    """Find the file of this name, or else the built-in.
+
+    A folder hides no built-in, since people keep their photos in one called `detect`.
+    """
     file = folder / os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises for an unknown user)
     is_folder = os.path.isdir(file)  # noqa: PTH112 (pathlib's raises for a name that is too long)
     if name.startswith("hf://") or file.suffix.lower() in MODEL_SUFFIXES:
@@ -37,9 +42,10 @@ def find_pipeline(name: str, folder: Path) -> Path:
 
 
 def _suggestion(name: str, file: Path) -> str:
+    """Give the end of a sentence about an unknown pipeline: the nearest name, or else the built-ins."""
     try:
-        beside = [str(Path(name).parent / each.name) for each in file.parent.glob("*.y*ml")]
+        beside = [str(Path(name).parent / neighbour.name) for neighbour in file.parent.glob("*.y*ml")]
     except (OSError, ValueError):
         beside = []
-    near = did_you_mean(name, [*builtins(), *beside])
-    return near if near.endswith("?") else f"; the built-ins are {', '.join(builtins())}"
+    near = difflib.get_close_matches(name, [*builtins(), *beside], n=1)
+    return did_you_mean(name, near) if near else f"; the built-ins are {', '.join(builtins())}"

@@ -1,4 +1,4 @@
-"""Read, override, validate, then do the same for every include."""
+"""Reading a pipeline: parse it, apply overrides and validate it, then do the same for every include."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ from tightrope.schemas.validation import problems_from, show
 def load(
     source: str | os.PathLike[str] | Mapping[str, Any] | PipelineSpec, overrides: Mapping[str, Any] | None = None
 ) -> Document:
-    """Faults are kept in the document, for checking to report. `PipelineError` means that nothing usable is left."""
+    """Read a pipeline from a file, a built-in or Python objects.
+
+    Faults are kept in the document, for checking to report. `PipelineError` means that nothing usable is left.
+    """
     settings = [_Setting(key, value, Path.cwd(), f"--set {key}") for key, value in (overrides or {}).items()]
     if isinstance(source, str | os.PathLike):
         return _Loader().from_file(find_pipeline(os.fspath(source), Path()), settings, (), 0)
@@ -44,6 +47,8 @@ class Include(BaseModel):
 
 
 class _Setting(NamedTuple):
+    """One override, from `--set` or from the `set` of an include."""
+
     key: str
     value: Any
     folder: Path  # What files in the value are relative to.
@@ -52,6 +57,8 @@ class _Setting(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Locator:
+    """Says where a key was written: in an override, or at a line of the file."""
+
     file: YamlFile | None
     overridden: Sequence[tuple[KeyPath, str]]
 
@@ -63,19 +70,21 @@ class _Locator:
 
 
 class _TooLarge(PipelineError):
-    """Ends the whole load, where another fault in an include breaks only its node."""
+    """A fault that ends the whole load. Any other fault in an include breaks only its own node."""
 
 
 class _Loader:
+    """One load, which reads each file once and counts the nodes of all of them."""
+
     def __init__(self) -> None:
         self._files: dict[Path, YamlFile] = {}
         self._nodes = 0
 
     def from_file(self, file: Path, settings: Sequence[_Setting], chain: tuple[Path, ...], depth: int) -> Document:
-        """`chain` is the files that include this one."""
+        """Load a file. `chain` is the files that include it, and `depth` is how deeply it is nested."""
         real = Path(os.path.realpath(file))
         if real in chain:
-            cycle = " -> ".join(each.name for each in (*chain[chain.index(real) :], real))
+            cycle = " -> ".join(link.name for link in (*chain[chain.index(real) :], real))
             raise PipelineError(f"these includes form a cycle: {cycle}")
         if real not in self._files:
             self._files[real] = read_yaml(file)
@@ -107,8 +116,9 @@ class _Loader:
                 input_kind(given)
             except PipelineError as error:
                 broken.add(("inputs", input_name))
-                paths = ((fault, ("inputs", input_name, *fault.path)) for fault in error.problems)
-                problems += (Problem(fault.message, path, locate(path)) for fault, path in paths)
+                for fault in error.problems:
+                    path = ("inputs", input_name, *fault.path)
+                    problems.append(Problem(fault.message, path, locate(path)))
 
         name, folder = (Path(file.name).stem, Path(file.name).parent) if file else ("pipeline", Path())
         includes = {}
@@ -138,11 +148,11 @@ class _Loader:
             return self.from_file(find_pipeline(include.file, folder), settings, chain, depth)
         except PipelineError as error:
             at = (*path, "file")
-            located = (each if each.where else Problem(each.message, at, locate(at)) for each in error.problems)
+            located = (fault if fault.where else Problem(fault.message, at, locate(at)) for fault in error.problems)
             raise type(error)(*located) from None
 
     def _count(self, block: Any, path: KeyPath, depth: int, locate: Callable[[KeyPath], str]) -> None:
-        """Runs before validation, whose cost is what the limits bound."""
+        """Hold the nodes to the limits. This runs before validation, whose cost is what the limits bound."""
         nodes = block.get("nodes") if isinstance(block, Mapping) else getattr(block, "nodes", None)
         if not isinstance(nodes, Mapping) or not nodes:
             return
@@ -159,6 +169,7 @@ class _Loader:
 
 
 def _includes(nodes: Mapping[str, NodeSpec], path: KeyPath) -> Iterator[tuple[KeyPath, NodeSpec]]:
+    """Give every `op: pipeline` node with its key path, including those in blocks."""
     for name, node in nodes.items():
         if isinstance(node.op, str) and node.op == "pipeline":
             yield (*path, name), node

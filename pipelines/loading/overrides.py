@@ -40,7 +40,7 @@ class NoSuchKey(ValueError):
 
 
 def override(data: Any, dotted: str, value: Any, folder: Path) -> tuple[Any, KeyPath]:
-    """A copy of `data` with one value set, and that value's key path. Files in `value` are relative to `folder`."""
+    """Give a copy of `data` with one value set, and that value's key path. Files in `value` start from `folder`."""
     parts = dotted.split(".")
     if not all(parts) or len(parts) > limits.YAML_DEPTH:
         raise NoSuchKey("this is not a dotted path, such as nodes.best.k")
@@ -48,7 +48,7 @@ def override(data: Any, dotted: str, value: Any, folder: Path) -> tuple[Any, Key
 
 
 def as_written(value: Any) -> Any:
-    """The top level of a spec object or a mapping, as a new dict."""
+    """Give the top level of a spec object or a mapping as a new dict, with only the keys that were stated."""
     if not isinstance(value, BaseModel):
         return dict(value) if isinstance(value, Mapping) else value
     fields = type(value).model_fields
@@ -59,11 +59,12 @@ def as_written(value: Any) -> Any:
 
 
 def _set(old: Any, path: KeyPath, parts: Sequence[str], value: Any, folder: Path) -> tuple[Any, KeyPath]:
+    """Set a value below `old`, which lies at `path`. Give the changed copy of `old`, and the path that was reached."""
     if not parts:
         value = _anchored(value, path, folder)
         if _spec_at(path) is not ModelSpec or isinstance(value, Mapping | ModelSpec):
             return value, path
-        settings = {key: each for key, each in _opened(old, path).items() if key not in ("path", "data")}
+        settings = {key: setting for key, setting in _opened(old, path).items() if key not in ("path", "data")}
         return settings | _opened(value, path), path
     container = _opened(old, path)
     if isinstance(container, list):
@@ -80,7 +81,7 @@ def _set(old: Any, path: KeyPath, parts: Sequence[str], value: Any, folder: Path
 
 
 def _opened(value: Any, path: KeyPath) -> Any:
-    """A copy to change, in its long form."""
+    """Give a copy of a value that can be changed, with any short form written out."""
     if value is None:
         return {}
     if isinstance(value, Mapping | BaseModel):
@@ -95,21 +96,26 @@ def _opened(value: Any, path: KeyPath) -> Any:
 
 
 def _next_key(container: Mapping[Any, Any], path: KeyPath, parts: Sequence[str]) -> tuple[str | int, Sequence[str]]:
+    """Split the next key off a dotted path, and give it with the rest. A key may itself hold dots."""
     existing = {str(key): key for key in container}
     if path[-1:] == ("set",):
         return ".".join(parts), ()
     for length in range(len(parts), 0, -1):
         if (joined := ".".join(parts[:length])) in existing:
             return existing[joined], parts[length:]
-    spec, owner = _spec_at(path), _spec_at(path[:-1]) if path else None
+    spec = _spec_at(path)
+    owner = _spec_at(path[:-1]) if path else None
     if owner and path[-1] in ("inputs", "models", "state", "nodes"):
         raise NoSuchKey(f"{_dotted(path)} has no {parts[0]!r}{did_you_mean(parts[0], existing)}")
     if spec and spec not in (NodeSpec, InputSpec) and parts[0] not in keys_of(spec):
         raise NoSuchKey(f"unknown key {parts[0]!r}{did_you_mean(parts[0], keys_of(spec))}")
-    return (".".join(parts), ()) if owner and path[-1] in _FLAT else (parts[0], parts[1:])
+    if owner and path[-1] in _FLAT:
+        return ".".join(parts), ()
+    return parts[0], parts[1:]
 
 
 def _spec_at(path: KeyPath) -> type[BaseModel] | None:
+    """Give the class that describes the mapping at this key path, if there is one."""
     if not path:
         return PipelineSpec
     if len(path) % 2 == 0 and set(path[::2]) == {"nodes"}:
@@ -122,11 +128,11 @@ def _dotted(path: KeyPath) -> str:
 
 
 def _anchored(value: Any, path: KeyPath, folder: Path) -> Any:
-    """`value` with the files that it names made absolute, since the pipeline's own start from another folder."""
+    """Make the files that a value names absolute, since the pipeline's own files start from another folder."""
     if isinstance(value, os.PathLike):
         return _absolute(os.fspath(value), folder)
     if isinstance(value, Mapping) and len(path) < limits.YAML_DEPTH:
-        return {key: _anchored(each, (*path, key), folder) for key, each in value.items()}
+        return {key: _anchored(inner, (*path, key), folder) for key, inner in value.items()}
     if not isinstance(value, str) or not value or "://" in value:
         return value
     match path:
@@ -145,12 +151,14 @@ def _anchored(value: Any, path: KeyPath, folder: Path) -> Any:
 
 
 def _names_a_file(parameter: str, value: str, folder: Path) -> bool:
-    """Ops declare no files, so go by the parameter's name and by what exists."""
+    """Guess whether a parameter's value is a file, from its name and from what exists. Ops do not declare it."""
     exists = os.path.isfile(_absolute(value, folder))  # noqa: PTH113 (pathlib's raises for a name that is too long)
     has_suffix = bool(re.search(r"\.[A-Za-z]\w*$", value))
     if parameter == "file":
         return exists or not builtin_named(value)
-    return exists or has_suffix if parameter == "labels" else exists and has_suffix
+    if parameter == "labels":
+        return exists or has_suffix
+    return exists and has_suffix
 
 
 def _absolute(file: str, folder: Path) -> str:

@@ -24,12 +24,15 @@ _PLACEHOLDERS: dict[str, BaseModel] = {
 
 
 class Validated(NamedTuple):
+    """A spec with placeholders for its faulty entries, whose key paths are in `broken`."""
+
     spec: PipelineSpec | None  # None where too little is left to check.
     problems: list[Problem]
     broken: set[KeyPath]
 
 
 def validate(data: Mapping[Any, Any]) -> Validated:
+    """Validate a pipeline. If that fails, validate each entry alone and keep those that are sound."""
     # A heading with everything under it commented out is null.
     data = {key: {} if value is None and key in _PLACEHOLDERS else value for key, value in data.items()}
     try:
@@ -38,12 +41,13 @@ def validate(data: Mapping[Any, Any]) -> Validated:
         found = Validated(None, problems_from(error, PipelineSpec), set())
         at_fault = {details["loc"][0] for details in error.errors()}
     sections = {key: data.get(key, {}) for key in _PLACEHOLDERS}
-    if not (all(isinstance(each, Mapping) for each in sections.values()) and sections["inputs"] and sections["nodes"]):
+    are_mappings = all(isinstance(section, Mapping) for section in sections.values())
+    if not (are_mappings and sections["inputs"] and sections["nodes"]):
         return found
     sound = {key: value for key, value in data.items() if key not in at_fault and key not in sections}
     frame = PipelineSpec.model_validate({**sound, "inputs": {"_": "tensor"}, "nodes": {"_": {}}})
     # The copy is not validated, so an entry with a bad name stays, and its readers cause no second error.
-    entries = {key: _section(each, _PLACEHOLDERS[key], (key,), found) for key, each in sections.items()}
+    entries = {key: _section(section, _PLACEHOLDERS[key], (key,), found) for key, section in sections.items()}
     return Validated(frame.model_copy(update=entries), list(dict.fromkeys(found.problems)), found.broken)
 
 
@@ -52,8 +56,10 @@ def _section(entries: Mapping[Any, Any], placeholder: Spec, path: KeyPath, found
 
 
 def _entry(given: Any, placeholder: Spec, path: KeyPath, found: Validated) -> Spec:
+    """Validate one input, model, device, state or node. Its faults go to `found`, and it may become the placeholder."""
     model = type(placeholder)
-    if model is NodeSpec and isinstance(given, Mapping) and isinstance(body := given.get("nodes"), Mapping) and body:
+    body = given.get("nodes") if model is NodeSpec and isinstance(given, Mapping) else None
+    if isinstance(body, Mapping) and body:
         block = _entry({**given, "nodes": {}}, placeholder, path, found)
         if path in found.broken:
             return block
@@ -63,8 +69,8 @@ def _entry(given: Any, placeholder: Spec, path: KeyPath, found: Validated) -> Sp
     except ValidationError as error:
         found.problems.extend(problems_from(error, model, path))
         faults = error.errors()
-    if all(each["type"] == "extra_forbidden" and len(each["loc"]) == 1 for each in faults):
-        unknown = {each["loc"][0] for each in faults}
+    if all(fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1 for fault in faults):
+        unknown = {fault["loc"][0] for fault in faults}
         known = {key: value for key, value in as_written(given).items() if key not in unknown}
         return _entry(known, placeholder, path, found)
     found.broken.add(path)

@@ -27,7 +27,7 @@ _TAGS = _TYPED | {f"{_CORE}{name}" for name in ("str", "seq", "map")} | {None, "
 
 @dataclass(frozen=True, slots=True)
 class YamlFile:
-    """Aliases share their anchor's objects, so `data` must not be changed in place."""
+    """A parsed file. Aliases share the objects of their anchor, so `data` must not be changed in place."""
 
     name: str
     data: Any
@@ -35,12 +35,14 @@ class YamlFile:
     problems: tuple[Problem, ...]
 
     def locate(self, path: KeyPath) -> str:
+        """Give `file:line` for a key, or for the nearest key above it that the file has."""
         while path and path not in self.lines:
             path = path[:-1]
         return f"{self.name}:{self.lines.get(path, 1)}"
 
 
 def read_yaml(file: Path) -> YamlFile:
+    """Parse a pipeline file, or raise PipelineError with the line and the cause."""
     try:
         with file.open("rb") as stream:
             content = stream.read(limits.FILE_BYTES + 1)
@@ -53,7 +55,7 @@ def read_yaml(file: Path) -> YamlFile:
 
 
 def parse_value(text: str) -> Any:
-    """A value typed on the command line. Only brackets and quotes are syntax, so a path may hold `#` or `: `."""
+    """Parse a value from the command line. Only brackets and quotes are syntax, so a path may hold `#` or `: `."""
     builder = _Builder("")
     if text.startswith(("[", "{")) or (text.startswith(("'", '"')) and text.endswith(text[0])):
         return builder.parse(text.encode(errors="surrogateescape")).data
@@ -61,12 +63,16 @@ def parse_value(text: str) -> Any:
 
 
 class _Anchor(NamedTuple):
+    """An anchored value, with the count and the depth of the values that each alias of it adds."""
+
     value: Any
     values: int
     depth: int
 
 
 class _Builder:
+    """Builds the data of one file from the parser's events, within the limits."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._yaml = YAML(typ="safe", pure=True)
@@ -82,10 +88,13 @@ class _Builder:
         try:
             self._events = self._yaml.parse(content)
             for event in self._events:
-                if isinstance(event, events.NodeEvent) and (value := self._value(event, ())) is not None:
-                    if data is not None:
-                        self._refuse("a second document starts here; a file holds one pipeline", _line(event))
-                    data, self._lines[()] = value, _line(event)
+                value = self._value(event, ()) if isinstance(event, events.NodeEvent) else None
+                if value is None:
+                    continue
+                if data is not None:
+                    self._refuse("a second document starts here; a file holds one pipeline", _line(event))
+                data = value
+                self._lines[()] = _line(event)
         except ReaderError as error:
             line = content.count(b"\n", 0, error.position) + 1
             self._refuse("this is not UTF-8 text; a pipeline is a YAML file, saved as UTF-8", line)
@@ -96,7 +105,7 @@ class _Builder:
         return YamlFile(self._name, data, self._lines, tuple(self._problems))
 
     def scalar(self, text: str, tag: str | None = None) -> Any:
-        """Dates, and what only resembles a number, stay text."""
+        """Give a plain scalar its type. Dates, and what only resembles a number, stay text."""
         tag = tag or str(self._yaml.resolver.resolve(ScalarNode, text, (True, False)))
         if tag not in _TYPED:
             return text
@@ -110,7 +119,8 @@ class _Builder:
             return self._alias(event, path)
         if event.tag not in _TAGS:
             self._refuse(f"the tag {event.tag!r} is not supported; put text that starts with ! in quotes", _line(event))
-        values_before, deepest_before, self._deepest = self._values, self._deepest, 0
+        values_before, deepest_before = self._values, self._deepest
+        self._deepest = 0
         self._count(1, len(path), event)
         if isinstance(event, events.ScalarEvent):
             value = event.value if event.style and not event.tag else self.scalar(event.value, event.tag)
@@ -166,10 +176,11 @@ class _Builder:
         return str(event.value)
 
     def _merge(self, entries: dict[str | int, Any], merged: Any, line: int) -> None:
-        for each in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(each, dict):
+        mappings = merged if isinstance(merged, list) else [merged]
+        for mapping in mappings:
+            if not isinstance(mapping, dict):
                 self._refuse("`<<` merges a mapping, or a list of mappings", line)
-            entries.update({key: value for key, value in each.items() if key not in entries})
+            entries.update({key: value for key, value in mapping.items() if key not in entries})
 
     def _count(self, values: int, depth: int, event: Any) -> None:
         self._values += values
@@ -180,7 +191,7 @@ class _Builder:
             self._refuse(f"too many values; the limit is {limits.YAML_VALUES:,}, with aliases expanded", _line(event))
 
     def _where(self, line: int) -> str:
-        return self._name and f"{self._name}:{line}"
+        return f"{self._name}:{line}" if self._name else ""
 
     def _refuse(self, message: str, line: int) -> NoReturn:
         raise PipelineError(*self._problems, Problem(message, where=self._where(line))) from None
@@ -191,6 +202,7 @@ def _line(event: Any) -> int:
 
 
 def _explain(error: Any, content: bytes) -> tuple[str, int]:
+    """Give a message and a line for a syntax error, with advice for the usual slips."""
     line = error.problem_mark.line + 1
     text = b"".join(content.splitlines()[line - 1 : line])
     if text.lstrip(b" ").startswith(b"\t") or "'\\t'" in error.problem:

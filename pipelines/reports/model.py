@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tightrope.reports.plan import PlanReport
+from tightrope.reports.text import table_lines
 from tightrope.schemas.facts import Source
 from tightrope.schemas.units import format_size
 
@@ -12,14 +13,12 @@ _LABELS_SHOWN = 3
 
 
 def declared(source: Source) -> Iterator[str]:
-    """What the file says, which needs no run."""
+    """Describe what a model's file says, which needs no run."""
     signature = source.signature
-    width = max(map(len, (*signature.inputs, *signature.outputs)), default=0)
     for heading, tensors in (("inputs", signature.inputs), ("outputs", signature.outputs)):
         yield f"{heading}:"
-        yield from (
-            f"  {name:{width}}  {kind}{', quantised' * bool(kind.quantization)}" for name, kind in tensors.items()
-        )
+        rows = [(name, f"{kind}, quantised" if kind.quantization else str(kind)) for name, kind in tensors.items()]
+        yield from (f"  {line}" for line in table_lines(rows))
     if labels := signature.labels:
         more = "; ..." if len(labels) > _LABELS_SHOWN else ""
         yield f"labels: {len(labels)} ({'; '.join(labels[:_LABELS_SHOWN])}{more})"
@@ -30,7 +29,7 @@ def declared(source: Source) -> Iterator[str]:
 
 
 def measured(plan: PlanReport) -> Iterator[str]:
-    """From the plan of a pipeline that holds only this model."""
+    """Describe what a model was measured to need, from the plan of a pipeline that holds only that model."""
     for model in plan.models.values():
         yield f"work memory: {format_size(model.work_bytes)} for one run on {model.device}"
         yield from (f"  {note}" for note in model.notes)

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from tightrope.schemas.values import Record
-from tightrope.serving.allowance import Lease
 from tightrope.serving.limits import Limits
 from tightrope.serving.refusal import Refusal, overloaded
+from tightrope.serving.request_memory import Lease
 
 _CROWDING_SECONDS = 1.0  # Stalled for this long, a pipeline must leave half of the server to the others.
 _FAULTS_IN_A_ROW = 3

@@ -19,7 +19,7 @@ _LINGER_SECONDS = 1
 
 
 class Connection(H11Protocol, asyncio.BufferedProtocol):
-    """As a buffered protocol it chooses how much is read at a time; asyncio would read 256 KiB."""
+    """One client's connection. As a buffered protocol it chooses how much to read; asyncio would read 256 KiB."""
 
     _buffer = memoryview(bytearray(CHUNK_BYTES))  # Shared, since it is emptied as soon as it is filled.
     _turned_away: ClassVar[set[Connection]] = set()

@@ -22,6 +22,8 @@ class _Message(BaseModel):
 
 
 class Scheduling(_Message):
+    """The parameters that say when a request runs, and with which state."""
+
     priority: _Count = 0
     """1 goes first, then 2, and so on to 9; 0 is the default, which goes last."""
     timeout: _Count = 0
@@ -33,21 +35,29 @@ class Scheduling(_Message):
 
 
 class RequestParameters(Scheduling):
+    """The parameters of a whole request."""
+
     binary_data_output: bool = False
 
 
 class InputParameters(_Message):
+    """The parameters of one input."""
+
     binary_data_size: _Count | None = None
     shared_memory_region: Any = Field(None, description="Not supported.")
 
 
 class OutputParameters(_Message):
+    """The parameters of one requested output."""
+
     binary_data: bool | None = None
     classification: Any = Field(None, description="Not supported.")
     shared_memory_region: Any = Field(None, description="Not supported.")
 
 
 class RequestInput(_Message):
+    """One input tensor."""
+
     name: _Text
     datatype: Datatype
     shape: Annotated[list[Annotated[StrictInt, Field(ge=0, lt=1 << 63)]], Field(max_length=32, fail_fast=True)]
@@ -57,11 +67,15 @@ class RequestInput(_Message):
 
 
 class RequestOutput(_Message):
+    """One output that the client asks for."""
+
     name: _Text
     parameters: OutputParameters | None = None
 
 
 class InferenceRequest(_Message):
+    """One item for a pipeline. With no `outputs`, the answer has all of them."""
+
     id: _Text | None = None
     parameters: RequestParameters | None = None
     inputs: Annotated[list[RequestInput], Field(max_length=MOST_TENSORS, fail_fast=True)]
@@ -72,6 +86,7 @@ _M = TypeVar("_M", bound=_Message)
 
 
 def validated(kind: type[_M], given: object) -> _M:
+    """Validate part of a request, or raise Refusal with its first few faults."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:

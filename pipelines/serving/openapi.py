@@ -38,6 +38,7 @@ def _operation(summary: str, content: _Schema, **more: Any) -> _Schema:
 
 
 def openapi(service: Service) -> _Schema:
+    """Describe all the routes of a service."""
     request = InferenceRequest.model_json_schema(ref_template="#/components/schemas/{model}")
     tensor = {"name": _TEXT, "datatype": _TEXT, "shape": _list({"type": "integer"})}
     tensors, flag = _list(_object(**tensor)), {"type": "boolean"}
@@ -52,7 +53,7 @@ def openapi(service: Service) -> _Schema:
     paths = {
         "/v2": {"get": _operation("The server's metadata", _json(about))},
         "/v2/health/live": {"get": _operation("Whether it is alive", _json(_object(live=flag)), security=[])},
-        "/v2/health/ready": {"get": _operation("Whether it takes work", _json(_object(ready=flag)), security=[])},
+        "/v2/health/ready": {"get": _operation("Whether all are ready", _json(_object(ready=flag)), security=[])},
         "/metrics": {"get": _operation("Metrics for Prometheus", {"text/plain": {"schema": _TEXT}})},
     }
     for served in service.served.values():
@@ -75,7 +76,9 @@ def _paths_of(served: Served) -> dict[str, _Schema]:
         requestBody={"required": True, "content": _json(_named("InferenceRequest")) | binary},
     )
     form = _object(**{name: _part(kind) for name, kind in served.inputs.items()}) | {"required": list(served.inputs)}
-    bodies = {"multipart/form-data": {"schema": form}} | (binary if len(served.inputs) == 1 else {})
+    bodies: _Schema = {"multipart/form-data": {"schema": form}}
+    if len(served.inputs) == 1:
+        bodies |= binary
     results = _object(**{name: {"description": str(kind)} for name, kind in served.outputs.items()})
     queries = Scheduling.model_json_schema()["properties"]
     run = _operation(
@@ -87,13 +90,14 @@ def _paths_of(served: Served) -> dict[str, _Schema]:
     ready = _json(_object(name=_TEXT, ready={"type": "boolean"}))
     return {
         model: {"get": _operation("The pipeline's inputs and outputs", _json(_named("ModelMetadata")))},
-        f"{model}/ready": {"get": _operation("Whether the pipeline is served", ready)},
+        f"{model}/ready": {"get": _operation("Whether the pipeline is ready", ready)},
         f"{model}/infer": {"post": infer},
         f"/run/{served.name}": {"post": run},
     }
 
 
 def _part(kind: InputKind) -> _Schema:
+    """Describe an input's part of a form."""
     if kind.wire_form is WireForm.TEXT:
         return _TEXT
     file = "A .npy file" if kind.wire_form is WireForm.TENSOR else "A file"

@@ -13,8 +13,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from tightrope.schemas.wire import WireError, fields_in
-from tightrope.serving.allowance import Lease
 from tightrope.serving.refusal import TOO_LARGE, Refusal
+from tightrope.serving.request_memory import Lease
 
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(descriptor_pb2.FileDescriptorSet.FromString((files(__package__) / "inference.binpb").read_bytes()).file[0])
@@ -28,11 +28,12 @@ _FIELD_NUMBERS = 1 << 29
 
 
 def message(name: str, /, **fields: Any) -> Any:
+    """Make one of the protocol's messages, by the name of its type."""
     return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"inference.{name}"))(**fields)
 
 
 def parsed(name: str, data: bytes, lease: Lease) -> Any:
-    """The lease grows first, by what the parsed form will take."""
+    """Parse a message, having first reserved what its parsed form will take."""
     result = message(name)
     try:
         costs = list(islice(_costs(io.BytesIO(data), range(len(data)), result.DESCRIPTOR), _MOST_FIELDS + 1))
@@ -46,7 +47,7 @@ def parsed(name: str, data: bytes, lease: Lease) -> Any:
 
 
 def _costs(stream: BinaryIO, where: range, descriptor: Any) -> Iterator[int]:
-    """One for each field on the wire. Parsing first could take fifty times the message."""
+    """Give the bytes that each field will take once parsed. Parsing first could take fifty times the message."""
     for field in fields_in(stream, where):
         known = descriptor.fields_by_number.get(field.number) if field.number < _FIELD_NUMBERS else None
         if known and known.message_type and field.is_delimited:

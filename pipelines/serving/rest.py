@@ -9,9 +9,9 @@ from itertools import chain
 from typing import Any
 
 from tightrope.schemas.values import Record
-from tightrope.serving.allowance import Lease
 from tightrope.serving.messages import InferenceRequest, validated
 from tightrope.serving.refusal import Refusal
+from tightrope.serving.request_memory import Lease
 from tightrope.serving.served import VERSION, Served
 from tightrope.serving.tensors import Output
 
@@ -22,6 +22,8 @@ _PARSED_BYTES = {b",": 56, b"[": 112, b"{": 256, b":": 96, b'"': 48}
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """An answer's body, in pieces that may be made only as they are sent, and its headers."""
+
     pieces: Iterable[str | memoryview]
     headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
 
@@ -29,7 +31,7 @@ class Reply:
 def read_request(
     served: Served, body: bytearray, json_length: int | None, lease: Lease
 ) -> tuple[InferenceRequest, dict[str, Any]]:
-    """The request, and the item in it."""
+    """Parse a body, and give the request and the item in it. `json_length` says where binary tensors start."""
     start = len(body) if json_length is None else json_length
     if start > len(body):
         raise Refusal(f"the header {JSON_LENGTH} says {start:,}, but the body has only {len(body):,} bytes")
@@ -46,6 +48,7 @@ def read_request(
 
 
 def _parsed(body: bytearray, length: int, lease: Lease) -> object:
+    """Parse the JSON at the start of a body, having first reserved what its parsed form will take."""
     if not body[:64].removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and body[:64].strip():
         raise Refusal("the body must be a JSON object; a file by itself goes to /run/PIPELINE")
     # The text and the strings in it, at 4 bytes a character if any is wide.
@@ -60,13 +63,15 @@ def _parsed(body: bytearray, length: int, lease: Lease) -> object:
 
 
 def reply_to(served: Served, request: InferenceRequest, lease: Lease, result: Record) -> Reply:
-    stated = {each.name: each.parameters.binary_data for each in request.outputs or () if each.parameters}
+    """Encode a result, with each output in JSON or in binary as the request asks."""
+    stated = {wanted.name: wanted.parameters.binary_data for wanted in request.outputs or () if wanted.parameters}
     by_default = bool(request.parameters and request.parameters.binary_data_output)
     outputs: list[Iterable[str]] = []
     binary: list[memoryview] = []
     for name in served.outputs_for(request):
         output = Output(name, result[name])
-        if by_default if stated.get(name) is None else stated[name]:
+        is_binary = by_default if stated.get(name) is None else stated[name]
+        if is_binary:
             raw = output.raw(lease)
             outputs.append([json.dumps({**output.header(), "parameters": {"binary_data_size": sum(map(len, raw))}})])
             binary += raw

@@ -16,11 +16,11 @@ from grpc import StatusCode
 
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.values import Record
-from tightrope.serving.allowance import Lease
 from tightrope.serving.limits import CHUNK_BYTES, MOST_GRPC_CONNECTIONS
 from tightrope.serving.messages import InferenceRequest, Scheduling, validated
 from tightrope.serving.protos import SERVICE, message, parsed
 from tightrope.serving.refusal import TOO_LARGE, Refusal, server_fault
+from tightrope.serving.request_memory import Lease
 from tightrope.serving.served import VERSION, Served
 from tightrope.serving.service import RequestContext, Service
 from tightrope.serving.tensors import Output

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from tightrope.serving.allowance import Allowance, Lease
 from tightrope.serving.limits import Limits
 from tightrope.serving.messages import Scheduling
 from tightrope.serving.refusal import Refusal, overloaded
+from tightrope.serving.request_memory import Lease, RequestMemory
 from tightrope.serving.served import Served
 from tightrope.submitting import Submitter
 
@@ -26,38 +26,40 @@ class _Sequence:
 
 
 class Sequences:
-    def __init__(self, limits: Limits, allowance: Allowance) -> None:
+    """The open sequences of all pipelines. A sequence is what the protocol calls a stream."""
+
+    def __init__(self, limits: Limits, memory: RequestMemory) -> None:
         self._limits = limits
-        self._allowance = allowance
+        self._memory = memory
         self._open: dict[_Key, _Sequence] = {}
 
     def __len__(self) -> int:
         return len(self._open)
 
     @contextmanager
-    def using(self, served: Served, defaults: Scheduling) -> Iterator[Submitter]:
-        """What one request runs on. No state is ever shared between requests that name no sequence."""
-        if not defaults.sequence_id and (defaults.sequence_start or defaults.sequence_end):
+    def using(self, served: Served, scheduling: Scheduling) -> Iterator[Submitter]:
+        """Give what one request runs on. No state is ever shared between requests that name no sequence."""
+        if not scheduling.sequence_id and (scheduling.sequence_start or scheduling.sequence_end):
             raise Refusal("`sequence_start` and `sequence_end` need a `sequence_id` that is not 0 or empty")
         if not served.pipeline.stateful:
             yield served.pipeline
             return
-        if not defaults.sequence_id:
+        if not scheduling.sequence_id:
             sequence = self._new(served)
             with sequence.resources:
                 yield sequence.stream
             return
-        key = served.name, str(defaults.sequence_id)
-        sequence = self._start(key, served) if defaults.sequence_start else self._find(key)
+        key = served.name, str(scheduling.sequence_id)
+        sequence = self._start(key, served) if scheduling.sequence_start else self._find(key)
         sequence.users += 1
         if sequence.expiry:
             sequence.expiry.cancel()
         goes_on = False
         try:
             yield sequence.stream
-            goes_on = not defaults.sequence_end
+            goes_on = not scheduling.sequence_end
         except Refusal as refusal:
-            goes_on = not (refusal.may_have_run or defaults.sequence_end)
+            goes_on = not (refusal.may_have_run or scheduling.sequence_end)
             raise
         finally:
             sequence.users -= 1
@@ -85,7 +87,7 @@ class Sequences:
 
     def _new(self, served: Served) -> _Sequence:
         with ExitStack() as resources:
-            resources.enter_context(Lease(self._allowance)).resize(served.state_bytes)
+            resources.enter_context(Lease(self._memory)).resize(served.state_bytes)
             return _Sequence(resources.enter_context(served.pipeline.stream()), resources.pop_all())
 
     def _end(self, key: _Key, sequence: _Sequence) -> None:

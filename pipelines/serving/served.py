@@ -9,15 +9,17 @@ from typing import Any
 from tightrope.pipeline import Pipeline, view_of
 from tightrope.runtime.graph.parts import type_at
 from tightrope.schemas.errors import did_you_mean
-from tightrope.serving.allowance import Lease
 from tightrope.serving.messages import InferenceRequest
 from tightrope.serving.refusal import Refusal
+from tightrope.serving.request_memory import Lease
 from tightrope.serving.tensors import described, value_of
 
 VERSION = "1"  # The only one, for clients that must name one.
 
 
 class Served:
+    """A pipeline with the names and types that requests are checked against."""
+
     def __init__(self, name: str, pipeline: Pipeline) -> None:
         self.name = name
         self.pipeline = pipeline
@@ -29,23 +31,28 @@ class Served:
         self.state_bytes = sum(state.type.nbytes for state in graph.states)
 
     def metadata(self) -> dict[str, Any]:
+        """Give the protocol's description of the pipeline as a model."""
         return {
             "name": self.name,
             "versions": [VERSION],
             "platform": "tightrope",
             "inputs": [described(name, kind.wire_type()) for name, kind in self.inputs.items()],
-            "outputs": [described(*each) for each in self.outputs.items()],
+            "outputs": [described(name, kind) for name, kind in self.outputs.items()],
         }
 
     def check_inputs(self, names: Sequence[str]) -> None:
+        """Raise Refusal unless these names are exactly those of the inputs."""
         self._check_names("input", names, list(self.inputs))
         if missing := [name for name in self.inputs if name not in names]:
             raise Refusal(f"no value was given for the input {missing[0]!r}")
 
     def item_of(self, request: InferenceRequest, raws: Sequence[memoryview | None], lease: Lease) -> dict[str, Any]:
-        """`raws` has an entry for each input. The request's `data` is dropped, as it can be many times the item."""
-        self.check_inputs([each.name for each in request.inputs])
-        self._check_names("output", [each.name for each in request.outputs or ()], list(self.outputs))
+        """Turn a request into an item. `raws` has each input's binary data, or None.
+
+        The request's `data` is dropped, as it can be many times the size of the item.
+        """
+        self.check_inputs([tensor.name for tensor in request.inputs])
+        self._check_names("output", [output.name for output in request.outputs or ()], list(self.outputs))
         for output in request.outputs or ():
             for option in ("classification", "shared_memory_region"):
                 if getattr(output.parameters, option, None):
@@ -57,7 +64,8 @@ class Served:
         return item
 
     def outputs_for(self, request: InferenceRequest) -> list[str]:
-        return [each.name for each in request.outputs or ()] or list(self.outputs)
+        """Give the names of the outputs that go in the answer."""
+        return [output.name for output in request.outputs or ()] or list(self.outputs)
 
     def _check_names(self, kind: str, names: Sequence[str], known: Sequence[str]) -> None:
         for name, count in Counter(names).items():

@@ -83,7 +83,7 @@ class Server:
         """Serve until `stop` is called, and give the exit status."""
         self._service.add(pipelines)
         gc.collect()
-        gc.freeze()  # The allowance collects often, and need not look at all this again.
+        gc.freeze()  # Requests collect garbage often, and need not look at all this again.
         self._runner.run(self._serve())
         return 128 + signal.SIGINT if signal.SIGINT in self._signals else 0
 
@@ -101,7 +101,7 @@ class Server:
         while not self._signals and not http.done():
             await asyncio.wait([http], timeout=0.1)
             service.shed_load()
-        _log.info("stopping, once %d requests have finished", service.allowance.requests)
+        _log.info("stopping, once %d requests have finished", service.memory.requests)
         self._http.should_exit = True
         seconds = service.limits.drain_seconds
         drained = asyncio.gather(http, self._stop_grpc(seconds))

@@ -13,17 +13,17 @@ from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-from tightrope.json_text import require_json
+from tightrope.json_text import writable
 from tightrope.pipeline import Pipeline
 from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.errors import BudgetError, Busy, InputError, TightropeError, did_you_mean
 from tightrope.schemas.values import Record, size_of
-from tightrope.serving.allowance import Allowance, Lease
 from tightrope.serving.backlog import Backlog
 from tightrope.serving.limits import Limits
 from tightrope.serving.messages import Scheduling
 from tightrope.serving.metrics import Metrics
 from tightrope.serving.refusal import TOO_LARGE, Refusal, overloaded, server_fault
+from tightrope.serving.request_memory import Lease, RequestMemory
 from tightrope.serving.sequences import Sequences
 from tightrope.serving.served import VERSION, Served
 
@@ -48,9 +48,9 @@ class Service:
         self.limits = limits
         self.served: dict[str, Served] = {}
         self._backlogs: dict[str, Backlog] = {}
-        self.allowance = Allowance(limits, lambda: trim_heap(0))
-        self._sequences = Sequences(limits, self.allowance)
-        self.metrics = Metrics(self.served, self.allowance, self._sequences, limits.budget)
+        self.memory = RequestMemory(limits, lambda: trim_heap(0))
+        self._sequences = Sequences(limits, self.memory)
+        self.metrics = Metrics(self.served, self.memory, self._sequences, limits.budget)
         self.token = token
         self.is_draining = False
         self.metadata = {
@@ -107,7 +107,7 @@ class Service:
         """Take a slot for a request that will need `expected_bytes`, or raise Refusal."""
         if self.is_draining:
             raise Refusal(_SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
-        return await self.allowance.admit(expected_bytes)
+        return await self.memory.admit(expected_bytes)
 
     def too_slow(self) -> Refusal:
         """Make the refusal for a client that took too long to send its request."""
@@ -175,9 +175,8 @@ def _runtime_priority(level: int) -> int:
 
 
 def _encoded(result: Record, lease: Lease, encode: Callable[[Record], _T]) -> _T:
-    try:
-        require_json(result)  # Once an answer has begun, its status cannot change.
-    except TightropeError as error:
-        raise server_fault(error) from None
+    checked = writable(result)  # Once an answer has begun, its status cannot change.
+    if isinstance(checked, TightropeError):
+        raise server_fault(checked)
     lease.resize(size_of(result))
     return encode(result)

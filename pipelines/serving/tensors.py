@@ -21,9 +21,9 @@ from tightrope.schemas.dtypes import DTYPES, STRING
 from tightrope.schemas.types import ImageType, TensorType, Type
 from tightrope.schemas.units import format_size
 from tightrope.schemas.values import Array
-from tightrope.serving.allowance import Lease
 from tightrope.serving.messages import RequestInput
 from tightrope.serving.refusal import TOO_LARGE, Refusal
+from tightrope.serving.request_memory import Lease
 
 _DATATYPES = {name: name.replace("float", "fp").upper() for name in DTYPES}
 _DTYPES = {datatype: np.dtype(name).newbyteorder("<") for name, datatype in _DATATYPES.items()}
@@ -37,7 +37,7 @@ _LENGTH_BYTES = 4  # Before each element of a BYTES tensor.
 
 
 def described(name: str, kind: Type) -> dict[str, Any]:
-    """The protocol cannot say that a type or a rank is unknown, so those are given as FP32 and [-1]."""
+    """Give a tensor's metadata. The protocol has no unknown type or rank, so those are given as FP32 and [-1]."""
     if isinstance(kind, ImageType):
         kind = TensorType("uint8", (kind.height, kind.width, 3))
     if not isinstance(kind, TensorType):
@@ -48,7 +48,7 @@ def described(name: str, kind: Type) -> dict[str, Any]:
 
 
 def value_of(tensor: RequestInput, raw: memoryview | None, kind: InputKind, lease: Lease) -> bytes | str | Array:
-    """From `raw` if there is any, and else from the tensor's `data`. The lease must already cover a copy of either."""
+    """Read an input from `raw` if there is any, and else from its `data`. The lease must cover a copy of either."""
     where = f"the input {tensor.name!r}"
     if tensor.parameters and tensor.parameters.shared_memory_region is not None:
         raise Refusal(f"{where} names shared memory, which this server does not use; send the data itself")
@@ -81,6 +81,7 @@ def value_of(tensor: RequestInput, raw: memoryview | None, kind: InputKind, leas
 
 
 def text_of(data: bytes | memoryview, where: str, lease: Lease) -> str:
+    """Decode a text input, having first reserved what the string may take."""
     if len(data) > MOST_TEXT_BYTES:
         raise Refusal(f"{where} is larger than {format_size(MOST_TEXT_BYTES)}, the limit for text", TOO_LARGE)
     lease.add(4 * len(data))  # One wide character makes them all wide.
@@ -91,6 +92,7 @@ def text_of(data: bytes | memoryview, where: str, lease: Lease) -> str:
 
 
 def array_of(raw: memoryview, dtype: np.dtype[Any], shape: Sequence[int], where: str) -> Array:
+    """Copy raw elements into an array of their own."""
     if len(raw) != (needed := math.prod(shape) * dtype.itemsize):
         raise Refusal(f"{where} has {len(raw):,} bytes, but {dtype.name} {list(shape)} takes {needed:,}")
     flat = np.frombuffer(raw, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(raw, dtype).copy()
@@ -140,11 +142,12 @@ def _strings(tensor: RequestInput, raw: memoryview | None, where: str, lease: Le
 
 
 def _flat(tensor: RequestInput, where: str) -> Sequence[Any]:
+    """Give a tensor's `data` as one flat sequence, however it is nested."""
     elements: Any = [tensor.data] if isinstance(tensor.data, str | int | float | dict) else tensor.data
     if len(elements) and isinstance(elements[0], list):
         elements = [elements]
         for size in tensor.shape:
-            if not all(isinstance(each, list) and len(each) == size for each in elements):
+            if not all(isinstance(row, list) and len(row) == size for row in elements):
                 raise Refusal(f"{where} is not nested as its shape {tensor.shape} says")
             elements = list(chain.from_iterable(elements))
     flat: Sequence[Any] = elements
@@ -164,7 +167,7 @@ def _sole_element(tensor: RequestInput, raw: memoryview | None, where: str) -> s
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """A tensor as itself, and any other value as one BYTES element of JSON."""
+    """One output of a result. A tensor is sent as itself, and any other value as one BYTES element of JSON."""
 
     name: str
     value: Any
@@ -185,6 +188,7 @@ class Output:
         return described(self.name, TensorType(self.value.dtype.name, self.value.shape) if self._is_tensor else Type())
 
     def raw(self, lease: Lease) -> list[memoryview]:
+        """Give its binary form, in pieces."""
         if self._is_tensor:
             return [self._elements(lease).view(np.uint8).data]
         if self._is_strings:
@@ -198,6 +202,7 @@ class Output:
         return [memoryview(len(text).to_bytes(_LENGTH_BYTES, "little")), memoryview(text)]
 
     def json(self, lease: Lease) -> Iterator[str]:
+        """Give its `data` as JSON, in pieces."""
         if self._is_tensor:
             return json_pieces(self._elements(lease))
         if self._is_strings:

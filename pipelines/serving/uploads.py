@@ -12,10 +12,10 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from tightrope.nodes.input_kind import InputKind, WireForm
 from tightrope.nodes.tensor_files import npy_header
 from tightrope.schemas.values import Array
-from tightrope.serving.allowance import Lease
 from tightrope.serving.limits import CHUNK_BYTES
 from tightrope.serving.messages import MOST_TENSORS
 from tightrope.serving.refusal import Refusal
+from tightrope.serving.request_memory import Lease
 from tightrope.serving.served import Served
 from tightrope.serving.tensors import array_of, text_of
 
@@ -33,7 +33,7 @@ class _Part:
 def read_upload(
     served: Served, body: bytearray, content_type: str, lease: Lease
 ) -> tuple[str | dict[str, str], dict[str, Any]]:
-    """What names the item in the answer, and the item."""
+    """Parse a body, and give what names the item in the answer, and the item."""
     kind, options = parse_options_header(content_type)
     if kind.lower() == b"multipart/form-data":
         parts = _parts(body, options.get(b"boundary", b""))
@@ -78,6 +78,7 @@ def _npy(data: bytes, where: str) -> Array:
 
 
 def _parts(body: bytearray, boundary: bytes) -> list[_Part]:
+    """Split a multipart form."""
     parts: list[_Part] = []
     ended = []
 

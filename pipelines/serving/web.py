@@ -24,11 +24,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tightrope.json_text import json_pieces
 from tightrope.schemas.errors import did_you_mean
 from tightrope.schemas.values import Record
-from tightrope.serving.allowance import Lease
 from tightrope.serving.limits import CHUNK_BYTES
 from tightrope.serving.messages import Scheduling, validated
 from tightrope.serving.openapi import openapi
 from tightrope.serving.refusal import Refusal, server_fault
+from tightrope.serving.request_memory import Lease
 from tightrope.serving.rest import JSON_LENGTH, Reply, read_request, reply_to
 from tightrope.serving.served import Served
 from tightrope.serving.service import Service

@@ -12,5 +12,6 @@ if len(sys.argv) < 3:
     sys.exit(__doc__)
 with Pipeline.load(Path(__file__).with_name("sentences.yaml")) as pipeline:
     question, *vectors = (result["vector"][0] for result in pipeline.map(sys.argv[1:]))
-for score, sentence in sorted(zip((question @ each for each in vectors), sys.argv[2:], strict=True), reverse=True):
+scores = [question @ vector for vector in vectors]
+for score, sentence in sorted(zip(scores, sys.argv[2:], strict=True), reverse=True):
     print(f"{score:5.2f}  {sentence}")

@@ -12,10 +12,12 @@ import numpy as np
 
 from tightrope import Pipeline
 
-RATE, OLD, NEW = 16000, 64, 512
+RATE = 16000
+OLD, NEW = 64, 512  # The model takes some samples from the chunk before, and then the new ones.
 
 
 def chunks(path):
+    """Read a WAV file as the overlapping chunks that the model takes."""
     with wave.open(str(path)) as file:
         if (file.getframerate(), file.getnchannels(), file.getsampwidth()) != (RATE, 1, 2):
             raise ValueError(f"{path} must be 16 kHz, mono and 16-bit")
@@ -28,7 +30,8 @@ def chunks(path):
 def main(model, path):
     spec, start = Path(__file__).with_name("silero.yaml"), 0
     with Pipeline.load(spec, set={"models.silero": Path(model).resolve()}) as pipeline, pipeline.stream() as stream:
-        for is_speech, run in itertools.groupby(each["speech"].item() > 0.5 for each in stream.map(chunks(path))):
+        verdicts = (result["speech"].item() > 0.5 for result in stream.map(chunks(path)))
+        for is_speech, run in itertools.groupby(verdicts):
             end = start + len(list(run)) * NEW / RATE
             if is_speech:
                 print(f"{start:.2f} to {end:.2f} s")

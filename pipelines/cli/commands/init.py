@@ -35,13 +35,15 @@ def command(source: str, output: Path | None, **settings: str | None) -> None:
     # `init classify.yaml > classify.yaml` has made an empty file of that name by now.
     if builtin := builtin_named(source):
         text = builtin.read_text(encoding="utf-8")  # Built-ins name only the hub and each other.
+        has_guesses = False
     else:
         spec, model = open_model(source, **settings)
-        text = str(starter(spec, model, output.absolute().parent if output else None))
+        draft = starter(spec, model, output.absolute().parent if output else None)
+        text, has_guesses = str(draft), draft.has_guesses
     if output:
         with output.open("x", encoding="utf-8") as file:
             file.write(text)
     else:
         click.echo(text.encode(), results, nl=False)  # Pipeline files are UTF-8, whatever the terminal is.
-    if "GUESS" in text:
+    if has_guesses:
         logging.getLogger("tightrope").info("some settings are guessed; check those marked GUESS")

@@ -111,7 +111,7 @@ def command(source: str, setup: Setup, **given: Any) -> None:
     from tightrope.batch.sinks.results_file import ResultsFile
     from tightrope.batch.sinks.table import Table
     from tightrope.batch.sources import Inputs
-    from tightrope.loading.extra_outputs import showing
+    from tightrope.loading.extra_outputs import with_extra_outputs
     from tightrope.runtime.build_graph import check
 
     if given["output"] == Path("-"):
@@ -123,7 +123,7 @@ def command(source: str, setup: Setup, **given: Any) -> None:
     document = setup.load(source)
     if document.problems:  # Before the arguments are judged against inputs that may be placeholders.
         check(document)
-    document = showing(document, options.shown)
+    document = with_extra_outputs(document, options.shown)
     inputs = Inputs(
         document.spec.inputs,
         options.arguments,

@@ -20,6 +20,7 @@ _MOST_TICKS = 6
 
 
 def chart(plan: PlanReport, place: str) -> str:
+    """Draw a stacked bar for each step, with the budget as a line above them."""
     budget, peak = plan.budget_bytes.get(place), plan.peak_bytes[place]
     top = max(1, budget or 0, peak, *(step.resident_bytes[place] for step in plan.steps))
 
@@ -28,15 +29,17 @@ def chart(plan: PlanReport, place: str) -> str:
 
     size = f"0 0 {_LEFT + _WIDTH + 8} {_TOP + _HEIGHT + _BELOW}"
     parts = [f'<svg class="chart" viewBox="{size}" role="img" aria-label="Memory on {escape(place)}">']
-    for tick in range(0, top + 1, 1 << math.ceil(math.log2(max(1, top / _MOST_TICKS)))):
+    tick_bytes = 1 << math.ceil(math.log2(max(1, top / _MOST_TICKS)))
+    for tick in range(0, top + 1, tick_bytes):
         parts.append(f'<path class="grid" d="M{_LEFT} {level(tick)}h{_WIDTH}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{level(tick) + 4}">{format_size(tick) if tick else 0}</text>')
     pitch, fixed = _WIDTH / len(plan.steps), sum(plan.fixed_bytes[place].values())
     for index, step in enumerate(plan.steps):
         total, weights = step.resident_bytes[place], step.weight_bytes[place]
         sizes = dict(zip(LAYERS, (fixed, weights, total - fixed - weights), strict=True))
-        said = [f"{step.name}: {format_size(total)}", *(f"{layer} {format_size(n)}" for layer, n in sizes.items())]
-        parts.append(f"<g><title>{escape(chr(10).join([*said, step.summary]))}</title>")
+        layers = [f"{layer} {format_size(nbytes)}" for layer, nbytes in sizes.items()]
+        tooltip = "\n".join([f"{step.name}: {format_size(total)}", *layers, step.summary])
+        parts.append(f"<g><title>{escape(tooltip)}</title>")
         below = 0
         for layer, nbytes in sizes.items():
             across = f'x="{_LEFT + index * pitch:.2f}" width="{pitch * 0.88:.2f}"'
@@ -51,7 +54,7 @@ def chart(plan: PlanReport, place: str) -> str:
 
 
 def _step_names(plan: PlanReport, pitch: float) -> Iterator[str]:
-    """One for all the segments of a model. Where they would overlap, a model's name is the one kept."""
+    """Label the bars, with one name for all the segments of a model. Where names would overlap, a model's is kept."""
     kept: list[tuple[float, str]] = []
     position = 0
     for (name, kind), steps in groupby(plan.steps, lambda step: (step.name, step.kind)):

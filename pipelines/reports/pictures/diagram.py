@@ -18,26 +18,31 @@ _SHEET = 4  # A node in a loop is drawn as a stack of sheets, this far apart.
 
 
 def cells_of(nodes: Sequence[NodeReport]) -> list[tuple[int, int]]:
-    """Each node's row and column."""
+    """Give each node a row below all that it depends on, and the free column nearest to its first source."""
     rows: list[int] = []
     for node in nodes:
-        above = (*node.reads, *node.conditions, *(() if node.loop is None else (node.loop,)))
-        rows.append(1 + max((rows[each] for each in above), default=-1))
+        above = [*node.reads, *node.conditions]
+        if node.loop is not None:
+            above.append(node.loop)
+        rows.append(1 + max((rows[source] for source in above), default=-1))
     held_until = [row + 1 for row in rows]
     for node, row in zip(nodes, rows, strict=True):
         for source in (*node.reads, *node.conditions):
             held_until[source] = max(held_until[source], row)
     columns: dict[int, int] = {}
-    free_from: list[int] = []
+    free_from: list[int] = []  # For each column, the first row at which it is free.
     for index in sorted(range(len(nodes)), key=rows.__getitem__):
         wanted = columns[nodes[index].reads[0]] if nodes[index].reads else 0
         free = (column for column, row in enumerate(free_from) if row <= rows[index])
         columns[index] = min(free, key=lambda column: abs(column - wanted), default=len(free_from))
-        free_from[columns[index] : columns[index] + 1] = [held_until[index]]
+        if columns[index] == len(free_from):
+            free_from.append(0)
+        free_from[columns[index]] = held_until[index]
     return [(row, columns[index]) for index, row in enumerate(rows)]
 
 
 def diagram(nodes: Sequence[NodeReport], colours: Mapping[str, str]) -> str:
+    """Draw the nodes and their edges. `colours` gives the fill for each device."""
     corners = [(_MARGIN + column * _COLUMN, _MARGIN + row * _ROW) for row, column in cells_of(nodes)]
     width = max(x for x, _ in corners) + _WIDTH + _MARGIN
     height = max(y for _, y in corners) + _HEIGHT + _MARGIN

@@ -36,5 +36,5 @@ def flowchart(nodes: Sequence[NodeReport]) -> str:
 
 
 def _text(words: str) -> str:
-    """A label is read as HTML and Markdown, so all but harmless characters become Mermaid's numbered entities."""
+    """Escape a label. It is read as HTML and Markdown, so all but harmless characters become numbered entities."""
     return re.sub(r"[^\w ,./?:\[\]+-]|:(?! )|(?<![^\W_])_|_(?![^\W_])", lambda found: f"#{ord(found[0])};", words)

@@ -47,6 +47,7 @@ _HOW_TO_READ = "Red dashes: a copy. Stacked: runs for each element. Dotted edge:
 
 
 def fragment(plan: PlanReport) -> str:
+    """Give the plan as one `div`, for a notebook or for the body of a page."""
     colours = device_colours(plan.nodes)
     parts = [
         f'<div class="tightrope"><style>{_STYLE}</style><h1>{escape(plan.name)}</h1>',
@@ -59,12 +60,13 @@ def fragment(plan: PlanReport) -> str:
         parts += [f"<h2>Memory on {escape(place)}, step by step</h2>", _key(LAYERS), chart(plan, place)]
     parts += ["<details><summary>Every step</summary><table>", _row("th", ("step", "on", "needs", "resident", ""))]
     for step in plan.steps:
-        sizes = (format_size(each.get(step.place, 0)) for each in (step.need_bytes, step.resident_bytes))
+        sizes = (format_size(by_place.get(step.place, 0)) for by_place in (step.need_bytes, step.resident_bytes))
         parts.append(_row("td", (step.name, step.place, *sizes, step.summary)))
     return "\n".join([*parts, "</table></details></section></div></div>"])
 
 
 def page(plan: PlanReport) -> str:
+    """Give the plan as a whole HTML document."""
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -73,6 +75,7 @@ def page(plan: PlanReport) -> str:
 
 
 def _key(colours: Mapping[str, str]) -> str:
+    """Give the legend for some colours."""
     entries = (f'<span><i style="background:{fill}"></i>{escape(name)}</span>' for name, fill in colours.items())
     return f'<p class="key">{"".join(entries)}</p>'
 

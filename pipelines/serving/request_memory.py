@@ -28,7 +28,7 @@ _LEAST_WORTH_TAKING_BYTES = 256 * KiB
 _POLL_SECONDS = 0.25
 
 
-class Allowance:
+class RequestMemory:
     """The bytes and the request slots that all clients share."""
 
     def __init__(self, limits: Limits, trim_heap: Callable[[], None]) -> None:
@@ -108,9 +108,9 @@ class Allowance:
 class Lease:
     """The bytes that one request or sequence holds. Closing it releases them."""
 
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, memory: RequestMemory) -> None:
         self.nbytes = 0
-        self._allowance = allowance
+        self._memory = memory
         self._held = 0  # With the request's own records.
         self._holders = 1
         self._patience_seconds = _PATIENCE_SECONDS
@@ -120,7 +120,7 @@ class Lease:
 
     def resize(self, nbytes: int, *, was_used: bool = True) -> None:
         """Hold exactly `nbytes`, or raise Refusal. `was_used` says whether what is given up was ever allocated."""
-        self._allowance.change(self._held, nbytes + _RECORD_BYTES, was_used=was_used)
+        self._memory.change(self._held, nbytes + _RECORD_BYTES, was_used=was_used)
         self.nbytes, self._held = nbytes, nbytes + _RECORD_BYTES
 
     def add(self, nbytes: int) -> None:
@@ -129,7 +129,7 @@ class Lease:
     async def grow_to(self, nbytes: int, final_bytes: int) -> None:
         """Hold `nbytes`, first waiting until there would be room to go on to `final_bytes`."""
         started = time.monotonic()
-        await self._allowance.wait_for_room(final_bytes + _RECORD_BYTES - self._held, self._patience_seconds)
+        await self._memory.wait_for_room(final_bytes + _RECORD_BYTES - self._held, self._patience_seconds)
         self._patience_seconds -= time.monotonic() - started
         self.resize(nbytes)
 
@@ -180,8 +180,8 @@ class Lease:
     def close(self) -> None:
         self._holders -= 1
         if not self._holders:
-            self._allowance.change(self._held, 0, was_used=True)
-            self._allowance.free_slot(self)
+            self._memory.change(self._held, 0, was_used=True)
+            self._memory.free_slot(self)
 
     def __enter__(self) -> Self:
         return self
