@@ -9,7 +9,7 @@ import pytest
 from support import graphs
 from support.graphs import node
 from support.memory import MiB, watch
-from tightrope import Pipeline, PipelineError
+from tightrope import Pipeline, PipelineError, Runtime
 
 COMMAND = [sys.executable, "-c", "from tightrope.cli import main; main()"]
 
@@ -190,3 +190,53 @@ def test_several_inputs_have_a_folder_each(tmp_path):
     tensors_in(tmp_path / "b", (1, 16), 3)
     with Pipeline(spec, precision="int8", calibrate=tmp_path) as pipeline:
         assert "3 calibration samples" in said_of(pipeline)[1]
+
+
+def test_a_nodes_own_error_while_calibrating_is_reported_as_the_nodes(tmp_path):
+    (tmp_path / "steps.py").write_text("def look_up(x):\n    open('no-such-table.csv')\n")
+    spec = graphs.one_model(convolutions())
+    spec["nodes"] = {"before": {"op": "python", "call": f"{tmp_path}/steps.py:look_up"}, **spec["nodes"]}
+    with pytest.raises(PipelineError, match=r"before: .*FileNotFoundError.*no-such-table") as caught:
+        Pipeline(spec, precision="int8", calibrate=tensors_in(tmp_path / "some"))
+    assert "cannot write to the cache" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_calibrating_runs_no_later_node_and_leaves_other_pipelines_working(tmp_path):
+    (tmp_path / "steps.py").write_text(f"def after(y):\n    open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    spec = graphs.one_model(convolutions())
+    spec["nodes"]["after"] = {"op": "python", "call": f"{tmp_path}/steps.py:after"}
+    with Runtime(memory="300MiB") as runtime:
+        other = Pipeline(graphs.one_model(graphs.scale()), runtime=runtime)
+        pipeline = Pipeline(spec, precision="int8", calibrate=tensors_in(tmp_path / "some"), runtime=runtime)
+        assert said_of(pipeline)[0] == "int8" and pipeline.stats().items == 0
+        assert not (tmp_path / "ran").exists()
+        assert other.run([[1, 2, 3, 4]]).to_dict() == {"y": [[2, 4, 6, 8]]}
+
+
+def dynamically_quantised():
+    weights = {"w": np.ones((16, 4), np.int8)}
+    nodes = [
+        node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+        node("MatMulInteger", ["q", "w", "zero"], ["sums"]),
+        node("Cast", ["sums"], ["floats"], to=onnx.TensorProto.FLOAT),
+        node("Mul", ["floats", "scale"], ["y"]),
+    ]
+    return graphs.model(nodes, {"x": ["n", 16]}, {"y": ["n", 4]}, weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "settings", "warns"),
+    [
+        (dynamically_quantised(), {"batch": 8}, True),
+        (dynamically_quantised(), {}, False),
+        (graphs.layers(1, 64, rows="n"), {"batch": 8, "precision": "int8"}, True),
+        (graphs.layers(1, 64, rows="n"), {"batch": 8}, False),
+    ],
+    ids=["given", "no batch", "made", "not quantised"],
+)
+def test_a_batch_of_a_dynamically_quantised_model_is_warned_of(model, settings, warns, caplog):
+    with Pipeline(graphs.one_model(model, **settings)) as pipeline:
+        for text in (caplog.text, said_of(pipeline)[1]):
+            assert ("`batch: 8`, dynamic quantisation" in text) == warns

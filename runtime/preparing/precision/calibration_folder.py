@@ -11,20 +11,24 @@ from typing import Any
 from tightrope.nodes.listing import files_in
 from tightrope.nodes.registry import input_kind
 from tightrope.runtime.models.digests import digest_files
-from tightrope.runtime.preparing.precision.collecting import MOST_ITEMS, spread
+from tightrope.runtime.preparing.precision.spool import MOST_SAMPLES, spread
 from tightrope.schemas.errors import InputError, PipelineError
 from tightrope.schemas.spec import InputSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Calibration:
+    """The files that were picked from a calibration folder."""
+
     inputs: Mapping[str, InputSpec]
     files: Mapping[str, list[Path]]  # By input, with one for each item.
 
     def digest(self) -> str:
+        """Give a digest of the files' contents."""
         return digest_files("the calibration files", [path for paths in self.files.values() for path in paths])
 
     def items(self) -> dict[str, dict[str, Any]]:
+        """Give each item as a pipeline takes it, by the path of its first file."""
         return {
             str(paths[0]): {
                 name: _argument(self.inputs[name], path) for name, path in zip(self.files, paths, strict=True)
@@ -52,8 +56,11 @@ def _files_for(folder: Path, spec: InputSpec) -> list[str]:
 
 
 def calibration_in(given: str | os.PathLike[str], inputs: Mapping[str, InputSpec]) -> Calibration:
-    """With several inputs, each has a folder of its own inside, and files are paired in the order of their names."""
-    root = Path(given).expanduser()
+    """Pick the files in a calibration folder.
+
+    With several inputs, each has a folder of its own inside, and files are paired in the order of their names.
+    """
+    root = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib raises where there is no home folder)
     if not os.fspath(given) or not os.path.isdir(root):  # noqa: PTH112 (pathlib raises for a name that is too long)
         raise PipelineError(f"calibration needs a folder of typical inputs, and {os.fspath(given)!r} is not a folder")
     folders = {name: root / name if len(inputs) > 1 else root for name in inputs}
@@ -63,4 +70,4 @@ def calibration_in(given: str | os.PathLike[str], inputs: Mapping[str, InputSpec
     if len(set(map(len, files.values()))) > 1:
         counts = ", ".join(f"{name} has {len(paths)}" for name, paths in files.items())
         raise PipelineError(f"the folders in {root} need the same number of files, but {counts}")
-    return Calibration(inputs, {name: list(map(Path, spread(paths, MOST_ITEMS))) for name, paths in files.items()})
+    return Calibration(inputs, {name: list(map(Path, spread(paths, MOST_SAMPLES))) for name, paths in files.items()})

@@ -1,4 +1,4 @@
-"""A model as it is run once its precision is settled."""
+"""A variant is a model in one precision on one engine."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ OPENVINO = "openvino"
 
 @dataclass(frozen=True, slots=True)
 class Variant:
+    """One way to run a model. `notes` say how it was made and chosen, for the plan."""
+
     engine: str
     precision: str  # original, bf16 or int8.
     int8_key: str | None = None  # The quantised copy, in the cache.
@@ -29,39 +31,45 @@ class Variant:
 
 
 def as_variant(graph: Graph, defaults: ModelDefaults, model: str, variant: Variant) -> ModelUse:
+    """Give one of the graph's models with the file, engine and settings of a variant."""
     use = graph.models[model]
     source = replace(use.source, engine=variant.engine)
     if variant.int8_key:
         copy = sources.resolve_cached(source.file.label, cache.folder_of("int8", variant.int8_key) / "model.onnx")
+        signature = replace(
+            source.signature,
+            weight_bytes=copy.signature.weight_bytes,
+            is_dynamically_quantised=copy.signature.is_dynamically_quantised,
+        )
         source = replace(
             source,
             file=replace(copy.file, label=f"{source.file.label} in int8"),
-            signature=replace(source.signature, weight_bytes=copy.signature.weight_bytes),
+            signature=signature,
             weight_files=copy.weight_files,
             digest=copy.digest,
         )
     # To its engine, a quantised copy is just a model to run as it is.
-    spec = use.spec.model_copy(
-        update={"device": "cpu", "precision": "bf16" if variant.precision == "bf16" else "original"}
-    )
+    engine_precision = "bf16" if variant.precision == "bf16" else "original"
+    spec = use.spec.model_copy(update={"device": "cpu", "precision": engine_precision})
     use = replace(use, spec=spec, source=source, precision=variant.precision, notes=variant.notes)
-    return tuned(graph, defaults, model, use)
+    return with_openvino_settings(graph, defaults, model, use)
 
 
-def tuned(graph: Graph, defaults: ModelDefaults, model: str, use: ModelUse) -> ModelUse:
-    """OpenVINO compiles for a number of overlapping runs, and for whatever sizes the pipeline fixes."""
+def with_openvino_settings(graph: Graph, defaults: ModelDefaults, model: str, use: ModelUse) -> ModelUse:
+    """Tell OpenVINO how many runs overlap and which sizes the pipeline fixes, since it compiles for those."""
     if use.source.engine != OPENVINO:
         return use
     threads = defaults.stated_threads or usable_cores()
     update: dict[str, Any] = {"options": {"NUM_STREAMS": threads, **use.spec.options}}
     if not use.spec.batch:
         steps = [step for step in walk(graph.steps) if isinstance(step, Infer) and step.model == model]
-        fixed = {name: shape for name in use.ports if (shape := _fixed_shape(graph, steps, name)) is not None}
-        update["shapes"] = use.spec.shapes | fixed
+        shapes = {name: _fixed_shape(graph, steps, name) for name in use.ports}
+        update["shapes"] = use.spec.shapes | {name: shape for name, shape in shapes.items() if shape is not None}
     return replace(use, spec=use.spec.model_copy(update=update))
 
 
 def _fixed_shape(graph: Graph, steps: list[Infer], name: str) -> tuple[int | None, ...] | None:
+    """Give the shape that all these steps feed to one input, if it is the same for every item."""
     try:
         kind, *others = {type_at(graph.types[step.inputs[name].slot], step.inputs[name].path) for step in steps}
     except (NoSuchPart, TypeError):
