@@ -128,8 +128,11 @@ class Pipeline(Submitter):
 class Stream(Submitter):
     """A stream's items run one at a time, in the order given. One that fails leaves the state as it was."""
 
-    def __init__(self, runtime: Runtime, loaded: LoadedPipeline, pipeline: Pipeline) -> None:
-        state = open_stream(loaded.bound, runtime.manager, may_wait=not runtime.scheduler.is_in_a_window())
+    def __init__(
+        self, runtime: Runtime, loaded: LoadedPipeline, pipeline: Pipeline, *, for_server: bool = False
+    ) -> None:
+        may_wait = not (for_server or runtime.scheduler.is_in_a_window())
+        state = open_stream(loaded.bound, runtime.manager, may_wait=may_wait, is_set_aside=for_server)
         super().__init__(runtime, loaded, state)
         self._pipeline = pipeline  # A pipeline that nothing refers to is closed.
         self._finalizer = _finalizer(self, state.close)
@@ -149,6 +152,11 @@ class Stream(Submitter):
 def view_of(pipeline: Pipeline) -> PipelineView:
     """Give the read-only view that reports and servers use. It is not part of the public interface."""
     return pipeline._view
+
+
+def server_stream(pipeline: Pipeline) -> Stream:
+    """Open a stream without waiting, for a server that has set memory aside for the state's first size on the host."""
+    return Stream(pipeline._runtime, pipeline._loaded, pipeline, for_server=True)
 
 
 def load_together(

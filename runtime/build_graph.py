@@ -82,11 +82,8 @@ def room_within(budget_bytes: int | None, used_bytes: Callable[[], int]) -> Requ
         needed = used_bytes() + nbytes
         if needed > budget_bytes:
             smallest = needed + _MARGIN_BYTES
-            raise BudgetError(
-                f"{format_size(budget_bytes)} is too little to read {name}: that needs a budget of "
-                f"{format_size(smallest)}, and the pipeline's models may need more",
-                smallest,
-            )
+            message = f"{format_size(budget_bytes)} is too little to read {name}: that needs a budget of "
+            raise BudgetError.around_figure(message, smallest, ", and the pipeline's models may need more")
 
     return require_room
 

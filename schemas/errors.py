@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tightrope.schemas.units import format_size
+
 KeyPath = tuple[str | int, ...]
 
 
@@ -50,6 +52,19 @@ class BudgetError(TightropeError):
         super().__init__(message, smallest_bytes, place)
         self.smallest_bytes = smallest_bytes
         self.place = place
+        self._words_around_figure = (f"{message}; in all, that takes ", "")
+
+    @classmethod
+    def around_figure(cls, before: str, smallest_bytes: int, after: str = "", place: str = "host") -> BudgetError:
+        """Make one whose message names the smallest budget between two texts, so that `raised_to` can replace it."""
+        error = cls(f"{before}{format_size(smallest_bytes)}{after}", smallest_bytes, place)
+        error._words_around_figure = (before, after)
+        return error
+
+    def raised_to(self, smallest_bytes: int) -> BudgetError:
+        """Give the same refusal with a larger figure, for a program that takes more of a larger budget for itself."""
+        before, after = self._words_around_figure
+        return self.around_figure(before, smallest_bytes, after, self.place)
 
     def __str__(self) -> str:
         return str(self.args[0])

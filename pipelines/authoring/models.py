@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from pathlib import Path
 
 from tightrope.loading.files import MODEL_SUFFIXES, builtins
 from tightrope.runtime.models import remote, sources
-from tightrope.schemas.errors import PipelineError, did_you_mean
+from tightrope.schemas.errors import PipelineError, nearest
 from tightrope.schemas.facts import Source
 from tightrope.schemas.spec import ModelSpec
 
@@ -24,8 +23,8 @@ def open_model(name: str, **settings: str | None) -> tuple[ModelSpec, Source]:
         if name.endswith((".yaml", ".yml")):
             raise PipelineError(f"{name!r} is a pipeline file, not a model; `tightrope plan` describes those")
         if not os.path.exists(model) and not name.endswith(MODEL_SUFFIXES):  # noqa: PTH110 (as above)
-            near = difflib.get_close_matches(name, builtins(), n=1)
-            hint = did_you_mean(name, near) if near else "; a model on the hub is written hf://owner/repository"
+            near = nearest(name, builtins())
+            hint = f"; did you mean {near!r}?" if near else "; a model on the hub is written hf://owner/repository"
             raise PipelineError(f"there is no model file or built-in called {name!r}{hint}")
     python = settings.get("python") or ""
     if "/" in python:

@@ -12,6 +12,7 @@ from tightrope.batch.job import outcomes
 from tightrope.batch.setup import Setup
 from tightrope.batch.sinks.results_file import ResultsFile
 from tightrope.batch.sources import Inputs
+from tightrope.pipeline import view_of
 from tightrope.schemas.document import Document
 
 
@@ -45,16 +46,18 @@ def in_this_process(
 
     with ExitStack() as stack:
         runtime = stack.enter_context(setup.runtime(document, set_aside))
-        pipeline = stack.enter_context(setup.pipeline(document, runtime=runtime))
         items: Iterable[Item] = inputs
-        if pictures:
-            stack.enter_context(pictures.opened(runtime, extras.on_fault))
+        if pictures is None:
+            (pipeline,) = setup.load_together([document], runtime)
+        else:
+            pipeline, painter = setup.load_together([document, pictures.document()], runtime)
+            stack.enter_context(pictures.opened(painter, extras.on_fault))
             items = pictures.keeping_images(inputs)
         if results:
             stack.enter_context(results.opened(pipeline.fingerprint(), inputs.settings))
         if extras.trace_file:
-            stack.enter_context(tracing(pipeline, extras.trace_file, extras.on_fault))
+            stack.enter_context(tracing(view_of(pipeline), extras.trace_file, extras.on_fault))
         finished = stack.enter_context(closing(outcomes(pipeline, items, results, is_single=inputs.count == 1)))
         yield pictures.drawing(finished) if pictures else finished
         if extras.on_stats:
-            extras.on_stats(planned_and_measured(pipeline))
+            extras.on_stats(planned_and_measured(view_of(pipeline), pipeline.stats()))

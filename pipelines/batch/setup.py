@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,14 @@ class Setup:
         """Open the pipeline on such a runtime of its own."""
         with self.runtime(document) as runtime, self.pipeline(document, runtime=runtime) as pipeline:
             yield pipeline
+
+    def load_together(self, documents: Sequence[Document], runtime: Runtime) -> list[Pipeline]:
+        """Open several pipelines at once, so that a refusal names one budget for all of them."""
+        from tightrope.pipeline import load_together
+        from tightrope.runtime.graph.devices import ModelDefaults
+
+        defaults = ModelDefaults(self.device, self.precision, self.threads)
+        return load_together(documents, runtime, defaults, self.calibrate)
 
     def pipeline(self, document: Document, **budget: Any) -> Pipeline:
         """Open the pipeline with these settings. `budget` is its `memory` or its `runtime`."""

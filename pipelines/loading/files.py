@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import shlex
 from pathlib import Path
 
 from tightrope.runtime.backends.registry import ENGINE_BY_SUFFIX
-from tightrope.schemas.errors import PipelineError, did_you_mean
+from tightrope.schemas.errors import PipelineError, nearest
 
 _BUILTIN = Path(__file__).parent.parent / "builtin"
 MODEL_SUFFIXES = (*ENGINE_BY_SUFFIX, ".safetensors")
@@ -47,5 +46,5 @@ def _suggestion(name: str, file: Path) -> str:
         beside = [str(Path(name).parent / neighbour.name) for neighbour in file.parent.glob("*.y*ml")]
     except (OSError, ValueError):
         beside = []
-    near = difflib.get_close_matches(name, [*builtins(), *beside], n=1)
-    return did_you_mean(name, near) if near else f"; the built-ins are {', '.join(builtins())}"
+    near = nearest(name, [*builtins(), *beside])
+    return f"; did you mean {near!r}?" if near else f"; the built-ins are {', '.join(builtins())}"

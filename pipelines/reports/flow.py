@@ -1,21 +1,24 @@
-"""A plan's graph as its author would draw it: the planner's own glue is left out, and its copies are kept."""
+"""A plan's graph as its author would draw it: steps that only pass values on are left out, and copies are kept."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tightrope.nodes.control_ops import AsImage, Choose, FrameOf, Holds, IsNull, Pack
 from tightrope.nodes.input_kind import InputKind
 from tightrope.runtime.graph.parts import type_at
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Step
+from tightrope.runtime.graph.walk import StepVisitor
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.types import PhotoType
 
 
 @dataclass(frozen=True, slots=True)
 class NodeReport:
+    """One box in the picture of a graph."""
+
     name: str
     kind: str  # input, state, call, infer, copy, loop, gather or output.
     device: str  # A model's device, a copy's destination, or host.
@@ -26,66 +29,80 @@ class NodeReport:
 
 
 def nodes_of(graph: Graph) -> tuple[NodeReport, ...]:
-    return _Tracer(graph).nodes()
+    """Give the boxes for a graph, each after those that it reads."""
+    return _NodeCollector(graph).nodes()
 
 
-class _Tracer:
+class _NodeCollector(StepVisitor):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: list[NodeReport] = []
-        self._makers: dict[int, tuple[int, ...]] = {}  # By slot.
+        self._makers: dict[int, tuple[int, ...]] = {}  # The nodes that each slot's value comes from.
+        self._loop: int | None = None
 
     def nodes(self) -> tuple[NodeReport, ...]:
-        self._trace(self._graph.steps, None)
+        self.visit_block(self._graph.steps)
         for name, read in self._graph.outputs.items():
             gives = str(type_at(self._graph.types[read.slot], read.path))
             self._nodes.append(NodeReport(name, "output", HOST, f"output: {gives}", self._sources([read])))
         return tuple(self._nodes)
 
+    def visit_calls(self, calls: tuple[Call, ...]) -> None:
+        for call in calls:
+            if isinstance(call.op, Pack | Holds | AsImage):
+                self._makers[call.output] = self._sources(call.reads)
+            elif not isinstance(call.op, FrameOf | IsNull):
+                kind, detail = self._describe(call)
+                self._add_step(call, kind, HOST, detail)
+
+    def visit_infer(self, step: Infer) -> None:
+        device = self._graph.placements[step.model].settings.device
+        self._add_step(step, "infer", device, f"runs {step.model} on {device}")
+
+    def visit_copy(self, step: Copy) -> None:
+        device = HOST if step.to_host else step.backend[1]
+        self._add_step(step, "copy", device, f"{self._graph.types[step.output]}; {step.reason}")
+
+    def visit_loop(self, step: Loop) -> None:
+        outer, over = self._loop, self._sources([step.over])
+        start = NodeReport(step.name, "loop", HOST, "for each element", over, self._conditions(step), outer)
+        self._loop = self._add(start, [step.element])
+        self.visit_block(step.steps)
+        self._loop = outer
+        reads, kept = self._sources(step.ends[:1]), self._sources(step.ends[1:])
+        self._add(NodeReport(step.name, "gather", HOST, "gathers the results", reads, kept, outer), step.writes)
+
     def _sources(self, reads: Iterable[Read]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(maker for read in reads for maker in self._makers.get(read.slot, ())))
 
+    def _conditions(self, step: Step) -> tuple[int, ...]:
+        return self._sources(map(Read, step.guards))
+
     def _add(self, node: NodeReport, writes: Iterable[int]) -> int:
-        self._makers |= dict.fromkeys(writes, (len(self._nodes),))
+        index = len(self._nodes)
+        self._makers |= dict.fromkeys(writes, (index,))
         self._nodes.append(node)
-        return len(self._nodes) - 1
+        return index
 
-    def _trace(self, steps: Sequence[Step], loop: int | None) -> None:
-        for step in steps:
-            conditions = self._sources(map(Read, step.guards))
-            if isinstance(step, Loop):
-                reads = self._sources([step.over])
-                start = NodeReport(step.name, "loop", HOST, "for each element", reads, conditions, loop)
-                self._trace(step.steps, self._add(start, [step.element]))
-                reads, kept = self._sources(step.ends[:1]), self._sources(step.ends[1:])
-                self._add(NodeReport(step.name, "gather", HOST, "gathers the results", reads, kept, loop), step.writes)
-            elif isinstance(step, Call) and isinstance(step.op, FrameOf | IsNull):
-                continue
-            elif isinstance(step, Call) and isinstance(step.op, Pack | Holds | AsImage):
-                self._makers[step.output] = self._sources(step.reads)
-            else:
-                kind, device, detail = self._describe(step)
-                name = re.sub(r" \+ \S*/", " + ", step.name)  # Fused nodes need their common prefix only once.
-                node = NodeReport(name, kind, device, detail, self._sources(step.reads), conditions, loop)
-                self._add(node, step.writes)
+    def _add_step(self, step: Step, kind: str, device: str, detail: str) -> None:
+        name = re.sub(r" \+ \S*/", " + ", step.name)  # Fused nodes need their common prefix only once.
+        node = NodeReport(name, kind, device, detail, self._sources(step.reads), self._conditions(step), self._loop)
+        self._add(node, step.writes)
 
-    def _describe(self, step: Call | Infer | Copy) -> tuple[str, str, str]:
-        graph = self._graph
-        if isinstance(step, Infer):
-            device = graph.placements[step.model].settings.device
-            return "infer", device, f"runs {step.model} on {device}"
-        gives = graph.types[step.output]
-        if isinstance(step, Copy):
-            device = HOST if step.to_host else step.backend[1]
-            return "copy", device, f"{gives}; {step.reason}"
-        if isinstance(step.op, InputKind):
-            return "input", HOST, f"input: {'an image' if isinstance(gives, PhotoType) else gives}"
-        if any(state.current == step.output for state in graph.states):
-            return "state", HOST, f"state: {gives}"
-        op = "when, else" if isinstance(step.op, Choose) else "fused" if " + " in step.name else _spelled(type(step.op))
-        return "call", HOST, f"{op}: {gives}"
+    def _describe(self, call: Call) -> tuple[str, str]:
+        """Give the kind of a call's box, and the line under its name."""
+        gives = self._graph.types[call.output]
+        if isinstance(call.op, InputKind):
+            return "input", f"input: {'an image' if isinstance(gives, PhotoType) else gives}"
+        if any(state.current == call.output for state in self._graph.states):
+            return "state", f"state: {gives}"
+        if isinstance(call.op, Choose):
+            return "call", f"when, else: {gives}"
+        if " + " in call.name:
+            return "call", f"fused: {gives}"
+        return "call", f"{_spelled(type(call.op))}: {gives}"
 
 
 def _spelled(op: type) -> str:
-    """As a pipeline names it."""
+    """Give an op's class by the name that a pipeline uses for it."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op.__name__.lstrip("_")).lower()

@@ -9,23 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tightrope.pipeline import view_of
 from tightrope.runtime.system.memory import resident_bytes
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import MiB
-
-if TYPE_CHECKING:
-    from tightrope import Pipeline
+from tightrope.view import PipelineView
 
 _SAMPLE_SECONDS = 0.005
 
 
 @contextmanager
-def tracing(pipeline: Pipeline, path: Path, on_fault: Callable[[str], object]) -> Iterator[None]:
-    """A file that fills the disk does not stop the run; `on_fault` is told at the end."""
-    trace, stopped = _Trace(pipeline, path), threading.Event()
+def tracing(view: PipelineView, path: Path, on_fault: Callable[[str], object]) -> Iterator[None]:
+    """Write a trace of a pipeline during the block. A full disk does not stop it; `on_fault` is told at the end."""
+    trace, stopped = _Trace(view, path), threading.Event()
 
     def keep_sampling() -> None:
         while not stopped.wait(_SAMPLE_SECONDS):
@@ -33,19 +30,22 @@ def tracing(pipeline: Pipeline, path: Path, on_fault: Callable[[str], object]) -
 
     trace.sample()
     threading.Thread(target=keep_sampling, name="tightrope-trace", daemon=True).start()
-    view_of(pipeline).observe(trace.observe)
+    view.observe(trace.observe)
     try:
         yield
     finally:
         stopped.set()
+        view.observe(None)
         trace.close()
         if trace.error:
             on_fault(f"the trace {path} is incomplete: {trace.error.strerror}")
 
 
 class _Trace:
-    def __init__(self, pipeline: Pipeline, path: Path) -> None:
-        self._view = view_of(pipeline)
+    """The open file, which any thread may add events to."""
+
+    def __init__(self, view: PipelineView, path: Path) -> None:
+        self._view = view
         self._lock = threading.Lock()
         self._start = perf_counter()
         self._lanes: dict[int, int] = {}
@@ -56,10 +56,12 @@ class _Trace:
         self._file.write('{"traceEvents": [\n' + _event("M", "process_name", args=name))
 
     def observe(self, kind: str, name: str, started: float, ended: float) -> None:
+        """Add a step, copy, load or unload that the calling thread has just finished."""
         title = name if kind == "step" else f"{kind} {name}"
         start, end = self._microseconds(started), self._microseconds(ended)
         with self._lock:
-            if (lane := self._lanes.get(threading.get_ident())) is None:
+            lane = self._lanes.get(threading.get_ident())
+            if lane is None:
                 lane = self._lanes[threading.get_ident()] = len(self._lanes) + 1
                 is_lane = threading.current_thread().name == "tightrope-lane"
                 self._add(_event("M", "thread_name", tid=lane, args={"name": "lane" if is_lane else "caller"}))
@@ -68,7 +70,7 @@ class _Trace:
             self.sample()
 
     def sample(self) -> None:
-        """A device's figure is what its pool has on the books."""
+        """Add the levels of memory that have changed. A device's is what its pool has reserved."""
         levels = {f"{place} memory": nbytes for place, nbytes in self._view.counted_bytes().items() if place != HOST}
         with self._lock:
             for name, nbytes in {"resident memory": resident_bytes(), **levels}.items():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tightrope.schemas.errors import BudgetError
 from tightrope.schemas.facts import HOST
-from tightrope.schemas.units import KiB, MiB, format_size
+from tightrope.schemas.units import KiB, MiB
 
 MOST_CONNECTIONS = 128
 MOST_GRPC_CONNECTIONS = 64
@@ -51,6 +51,11 @@ class Limits:
         return self.request_memory // 16
 
     @property
+    def most_state_bytes(self) -> int:
+        """The most that the state of all sequences may take. Idle ones must leave room for the requests of any."""
+        return self.request_memory - self.request_memory // 8
+
+    @property
     def most_stalled_requests(self) -> int:
         """How many requests may wait for a stalled pipeline, where others are served too."""
         return min(self.most_requests, MOST_CONNECTIONS) // 2
@@ -69,8 +74,11 @@ class Limits:
         """Raise the budget that an error names by what the server would set aside of that larger budget."""
         if error.place != HOST:
             return error
-        rest, smallest = error.smallest_bytes - self.set_aside, error.smallest_bytes
-        while (needed := rest + replace(self, budget=smallest + -smallest % MiB).set_aside) > smallest:
+        others_bytes = error.smallest_bytes - self.set_aside
+        smallest = error.smallest_bytes
+        while True:
+            named = smallest + -smallest % MiB  # Messages round up to whole MiB.
+            needed = others_bytes + replace(self, budget=named).set_aside
+            if needed <= smallest:
+                return error.raised_to(smallest)
             smallest = needed
-        before, found, after = str(error).rpartition(format_size(error.smallest_bytes))
-        return BudgetError(f"{before}{format_size(smallest)}{after}" if found else after, smallest)

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from tightrope.pipeline import server_stream
+from tightrope.schemas.errors import BudgetError
+from tightrope.schemas.units import format_size
 from tightrope.serving.limits import Limits
 from tightrope.serving.messages import Scheduling
-from tightrope.serving.refusal import Refusal, overloaded
+from tightrope.serving.refusal import TOO_LARGE, Refusal, overloaded
 from tightrope.serving.request_memory import Lease, RequestMemory
 from tightrope.serving.served import Served
 from tightrope.submitting import Submitter
@@ -32,6 +35,7 @@ class Sequences:
         self._limits = limits
         self._memory = memory
         self._open: dict[_Key, _Sequence] = {}
+        self._state_bytes = 0
 
     def __len__(self) -> int:
         return len(self._open)
@@ -86,9 +90,28 @@ class Sequences:
         return self._open[key]
 
     def _new(self, served: Served) -> _Sequence:
+        """Open a stream whose state is counted in the requests' memory, or raise Refusal if there is no room."""
+        capacity = self._limits.request_memory
+        if served.state_bytes > self._limits.most_state_bytes:
+            message = (
+                f"the state of {served.name} takes {format_size(served.state_bytes)}, which leaves too little of the "
+                f"{format_size(capacity)} that requests share; start the server with a larger --request-memory"
+            )
+            raise Refusal(message, TOO_LARGE)
+        if self._state_bytes + served.state_bytes > self._limits.most_state_bytes:
+            raise overloaded(f"there is no room for the state of another sequence beside the {len(self)} that are open")
         with ExitStack() as resources:
             resources.enter_context(Lease(self._memory)).resize(served.state_bytes)
-            return _Sequence(resources.enter_context(served.pipeline.stream()), resources.pop_all())
+            try:
+                stream = resources.enter_context(server_stream(served.pipeline))
+            except BudgetError as error:
+                raise overloaded(str(error)) from None
+            self._count_state(served.state_bytes)
+            resources.callback(self._count_state, -served.state_bytes)
+            return _Sequence(stream, resources.pop_all())
+
+    def _count_state(self, nbytes: int) -> None:
+        self._state_bytes += nbytes
 
     def _end(self, key: _Key, sequence: _Sequence) -> None:
         if self._open.get(key) is sequence:

@@ -9,6 +9,7 @@ from typing import Any
 from tightrope.pipeline import Pipeline, view_of
 from tightrope.runtime.graph.parts import type_at
 from tightrope.schemas.errors import did_you_mean
+from tightrope.schemas.facts import HOST
 from tightrope.serving.messages import InferenceRequest
 from tightrope.serving.refusal import Refusal
 from tightrope.serving.request_memory import Lease
@@ -28,7 +29,7 @@ class Served:
         self.inputs = graph.input_kinds
         self.outputs = {name: type_at(graph.types[read.slot], read.path) for name, read in graph.outputs.items()}
         self.answer_bytes = plan.sizes.output_bytes
-        self.state_bytes = sum(state.type.nbytes for state in graph.states)
+        self.state_bytes = sum(state.type.nbytes for state in graph.states if graph.place_of(state.slot) == HOST)
 
     def metadata(self) -> dict[str, Any]:
         """Give the protocol's description of the pipeline as a model."""

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 import uvicorn
 
 from tightrope.pipeline import Pipeline
+from tightrope.runtime.runtime import Runtime
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.units import format_size
 from tightrope.serving.connection import Connection
@@ -40,8 +41,10 @@ class _Uvicorn(uvicorn.Server):
 class Server:
     """The HTTP server, and the gRPC one if it is asked for. Making it binds the ports, and `run` answers on them."""
 
-    def __init__(self, limits: Limits, host: str, port: int, grpc_port: int | None, token: str | None) -> None:
-        self._service = Service(limits, token)
+    def __init__(
+        self, runtime: Runtime, limits: Limits, host: str, port: int, grpc_port: int | None, token: str | None
+    ) -> None:
+        self._service = Service(limits, token, runtime.manager.trim_heap)
         self._signals: list[int] = []
         self._grpc: grpc.aio.Server | None = None
         connection: Any = partial(Connection, limits.client_seconds)

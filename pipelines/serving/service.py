@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 from tightrope.json_text import writable
 from tightrope.pipeline import Pipeline
-from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.errors import BudgetError, Busy, InputError, TightropeError, did_you_mean
 from tightrope.schemas.values import Record, size_of
 from tightrope.serving.backlog import Backlog
@@ -44,11 +43,11 @@ class RequestContext:
 class Service:
     """The pipelines, and the limits, sequences and metrics that both transports share."""
 
-    def __init__(self, limits: Limits, token: str | None) -> None:
+    def __init__(self, limits: Limits, token: str | None, trim_heap: Callable[[], None]) -> None:
         self.limits = limits
         self.served: dict[str, Served] = {}
         self._backlogs: dict[str, Backlog] = {}
-        self.memory = RequestMemory(limits, lambda: trim_heap(0))
+        self.memory = RequestMemory(limits, trim_heap)
         self._sequences = Sequences(limits, self.memory)
         self.metrics = Metrics(self.served, self.memory, self._sequences, limits.budget)
         self.token = token

@@ -11,6 +11,7 @@ from tightrope.runtime.graph.steps import Graph
 from tightrope.runtime.memory.manager import MemoryManager
 from tightrope.runtime.memory.reservation import Reservation
 from tightrope.runtime.planning.refusals import stream_refusal
+from tightrope.schemas.facts import HOST
 
 _PATIENCE_SECONDS = 30.0  # For running windows to make way. Only one that is stuck takes so long.
 
@@ -23,10 +24,14 @@ def default_stream(graph: Graph, memory: MemoryManager) -> StreamState | None:
     return StreamState({place: Reservation(memory.pools[place]) for place in planned}, planned)
 
 
-def open_stream(bound: BoundPlan, memory: MemoryManager, *, may_wait: bool) -> StreamState:
-    """Give a new stream, or raise BudgetError if its state would leave too little to run an item."""
+def open_stream(bound: BoundPlan, memory: MemoryManager, *, may_wait: bool, is_set_aside: bool = False) -> StreamState:
+    """Give a new stream, or raise BudgetError if its state would leave too little to run an item.
+
+    `is_set_aside` says that the program counts the state's first size on the host in the bytes that it set aside.
+    """
     sizes = _state_bytes(bound.plan.graph)
-    stream = StreamState({place: Reservation(memory.pools[place]) for place in sizes}, {})
+    reservations = {place: Reservation(memory.pools[place]) for place in sizes}
+    stream = StreamState(reservations, {HOST: sizes.pop(HOST, 0)} if is_set_aside else {})
     for place, nbytes in sizes.items():
         if not stream.reservations[place].grow(nbytes, seconds=_PATIENCE_SECONDS if may_wait else 0):
             stream.close()

@@ -147,6 +147,10 @@ class MemoryManager:
             pool.evict_idle()
         self._release_free_memory()
 
+    def trim_heap(self) -> None:
+        """Return freed heap to the system, for a program that has released much of what it set aside."""
+        trim_heap(0)
+
     def close(self) -> None:
         self.close_weights_except(())
         self.trim()

@@ -31,7 +31,7 @@ def pipelines_refusal(lean: RuntimePlan) -> BudgetError:
     smallest = _with_margin(lean.committed(place), place)
     what = "this pipeline" if len(lean.plans) == 1 else f"these {len(lean.plans)} pipelines"
     too_little = f"{_stated(lean, place)} is too little for {what}{_assumptions(lean)}"
-    return BudgetError(f"{too_little}; the smallest budget that works is {format_size(smallest)}", smallest, place)
+    return BudgetError.around_figure(f"{too_little}; the smallest budget that works is ", smallest, place=place)
 
 
 def item_need(plan: Plan, item: Mapping[str, Type], budgets: Mapping[str, Budget], place: str) -> int:
@@ -44,8 +44,8 @@ def item_need(plan: Plan, item: Mapping[str, Type], budgets: Mapping[str, Budget
 def item_refusal(whole: RuntimePlan, place: str, need: int, advice: str) -> BudgetError:
     """Name the budget under which an item gets `need` bytes in `place`, besides the plan's firm bytes."""
     smallest, place = _budget_that_leaves(whole, place, need)
-    message = f"this item is too large for {_stated(whole, place)}: it needs a budget of {format_size(smallest)}"
-    return BudgetError(f"{message}; {advice}" if advice else message, smallest, place)
+    message = f"this item is too large for {_stated(whole, place)}: it needs a budget of "
+    return BudgetError.around_figure(message, smallest, f"; {advice}" if advice else "", place)
 
 
 def stream_refusal(whole: RuntimePlan, place: str, nbytes: int) -> BudgetError:
@@ -53,7 +53,7 @@ def stream_refusal(whole: RuntimePlan, place: str, nbytes: int) -> BudgetError:
     least = max(plan.least.get(place, 0) for plan in whole.plans)
     smallest, place = _budget_that_leaves(whole, place, nbytes + least + whole.fixed[place].get(WORK, 0))
     message = f"{_stated(whole, place)} has no room for the state of another stream"
-    return BudgetError(f"{message}; close one, or state a budget of {format_size(smallest)}", smallest, place)
+    return BudgetError.around_figure(f"{message}; close one, or state a budget of ", smallest, place=place)
 
 
 def _budget_that_leaves(whole: RuntimePlan, place: str, need: int) -> tuple[int, str]:

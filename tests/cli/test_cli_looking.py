@@ -15,6 +15,7 @@ from PIL import Image
 from support.memory import MiB, watch
 from support.strict_engine import WIDTH, strict_model
 from tightrope import Pipeline
+from tightrope.pipeline import view_of
 from tightrope.reports.measured import planned_and_measured
 from tightrope.reports.trace import tracing
 from tightrope.runtime.graph.steps import Cut
@@ -89,10 +90,11 @@ def test_a_trace_and_stats_show_loads_unloads_and_copies(tmp_path):
         "nodes": {"first": {"op": "infer", "model": "a"}, "second": {"op": "infer", "model": "b"}},
     }
     with Pipeline(spec, memory={"toy": "12MiB"}, threads=1) as pipeline:
-        with tracing(pipeline, tmp_path / "t.json", pytest.fail):
+        with tracing(view_of(pipeline), tmp_path / "t.json", pytest.fail):
             for _ in range(3):
                 pipeline.run(np.zeros((1, WIDTH), np.float32))
-        assert re.search(r"^copies +2 a row +6, 48KiB to devices", planned_and_measured(pipeline), re.MULTILINE)
+        table = planned_and_measured(view_of(pipeline), pipeline.stats())
+        assert re.search(r"^copies +2 a row +6, 48KiB to devices", table, re.MULTILINE)
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert Counter(event["cat"] for event in events if "cat" in event) == {"step": 9, "copy": 6, "load": 6, "unload": 5}
     assert {event["name"] for event in events if event["ph"] == "C"} == {"resident memory", "toy memory"}

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support.servers import Server, answer_on, eventually, need
+from support.command import named_budget, tightrope
+from support.servers import Server, answer_on, eventually, need, npy
 from tightrope.schemas.units import MiB
 
 pytestmark = pytest.mark.slow
@@ -133,6 +134,51 @@ def test_the_queue_of_a_stuck_pipeline_leaves_room_for_the_others(server, gate):
     assert "gate has finished none" in server.call("/run/gate", b"more").json["error"]
     gate.open()
     assert sorted(answer_on(connection).status for connection in connections) == [200] * 8 + [503] * 8
+
+
+def test_the_other_pipelines_answer_beside_a_stuck_call(server, gate, photo, expected):
+    held = gate.hold(server)
+    queued = [server.begin("/run/gate", b"queued") for _ in range(3)]
+    for _ in range(3):
+        assert server.call("/run/look", photo.read_bytes()).json["outputs"] == expected
+        assert server.call("/run/double", npy(np.ones((1, 4), np.float32))).json["outputs"]["y"] == [[2] * 4]
+        assert server.call("/run/fault", b"fine").status == 200
+    gate.open()
+    assert [answer_on(connection).status for connection in (held, *queued)] == [200] * 4
+
+
+def test_running_out_of_memory_is_500_and_ends_readiness_if_it_goes_on(server, triton):
+    assert server.call("/run/fault", b"fine").status == 200
+    with pytest.raises(triton.Refused, match="INTERNAL"):
+        triton.send("fault", "word", b"memory")
+    assert server.call("/run/fault", b"memory").status == 500
+    assert server.call("/v2/models/fault/ready").status == 200
+    assert server.call("/run/fault", b"memory").status == 500
+    assert server.call("/v2/models/fault/ready").status == server.call("/v2/health/ready").status == 503
+    assert server.call("/run/fault", b"fine").status == server.call("/v2/health/ready").status == 200
+
+
+def test_a_sequence_with_no_room_is_refused_and_the_others_go_on(folder):
+    state = "state:\n  total: {{shape: [{}], dtype: float32, next: sum}}\n"
+    nodes = "nodes:\n  sum: {op: python, call: 'steps.py:add', in: {total: total, x: x}, memory: 20MiB}\n"
+    last = "outputs: {top: sum.0}\n"
+    for name, elements in (("large", MiB), ("huge", 4 * MiB)):
+        (folder / f"{name}.yaml").write_text("inputs: {x: tensor}\n" + state.format(elements) + nodes + last)
+    arguments = ["large.yaml", "huge.yaml", "--request-memory", "16MiB"]
+    budget, one = smallest_budget(folder, *arguments), npy(np.float32([1]))
+    with Server(folder, *arguments, "--memory", budget) as server:
+        started = [server.call(f"/run/large?sequence_id={name}&sequence_start=true", one) for name in "abcd"]
+        assert [answer.status for answer in started] == [200, 200, 200, 503], started
+        assert "no room for the state" in started[-1].json["error"]
+        assert server.call("/run/large?sequence_id=a&sequence_end=true", one).json["outputs"] == {"top": 2}
+        assert server.call("/run/large?sequence_id=d&sequence_start=true", one).json["outputs"] == {"top": 1}
+        never = server.call("/run/huge", one)
+        assert never.status == 413 and "--request-memory" in never.json["error"]
+        assert server.peak <= budget
+
+
+def smallest_budget(folder, *arguments):
+    return named_budget(tightrope("serve", *arguments, "--port", 0, "--memory", "40MiB", cwd=folder).stderr)
 
 
 def test_a_result_that_cannot_be_written_is_500(server, triton):

@@ -12,13 +12,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tightrope import Pipeline, Runtime
 from tightrope.batch.items import Item, ItemId, Label, Outcome
 from tightrope.batch.sources import Reader
+from tightrope.loading import load
 from tightrope.nodes.inputs.image import ImageInput
+from tightrope.pipeline import Pipeline
 from tightrope.reports.drawing import Draw, load_font, system_font
 from tightrope.reports.marks import MARKS_BYTES, marks_in
 from tightrope.reports.text import printable
+from tightrope.schemas.document import Document
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.values import Array
 
@@ -51,19 +53,22 @@ class Pictures:
         self._images: dict[ItemId, Path | OSError] = {}  # For the items under way.
         self._undrawn = 0
 
-    @contextmanager
-    def opened(self, runtime: Runtime, on_fault: Callable[[str], object]) -> Iterator[None]:
-        """Get ready to draw inside this runtime's budget. At the end, `on_fault` is told if any picture failed."""
+    def document(self) -> Document:
+        """Give the pipeline that draws."""
         nodes = {
             "decode": {"op": "decode", "in": "image", "max_side": _LONGEST_SIDE},
             "draw": {"op": Draw(font=self._font), "in": {"image": "decode", "order": "order"}},
         }
-        spec = {"inputs": {"image": "image", "order": "text"}, "nodes": nodes}
-        with Pipeline(spec, runtime=runtime, threads=1) as self._painter:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(prefix=".frames-", dir=self._folder, ignore_cleanup_errors=True) as spool:
-                self._spool = Path(spool)
-                yield
+        return load({"inputs": {"image": "image", "order": "text"}, "nodes": nodes})
+
+    @contextmanager
+    def opened(self, painter: Pipeline, on_fault: Callable[[str], object]) -> Iterator[None]:
+        """Get ready to draw with the loaded `document`. At the end, `on_fault` is told if any picture failed."""
+        self._painter = painter
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".frames-", dir=self._folder, ignore_cleanup_errors=True) as spool:
+            self._spool = Path(spool)
+            yield
         if self._undrawn:
             on_fault(f"{self._undrawn:,} of the pictures could not be drawn")
 

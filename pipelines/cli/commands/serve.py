@@ -82,15 +82,12 @@ def command(
     if not all(find_spec(module) for extra in extras for module in _EXTRAS[extra]):
         raise TightropeError(f"the server's libraries are missing; install tightrope[{','.join(extras)}]")
     from tightrope import Runtime
-    from tightrope.pipeline import load_together
-    from tightrope.runtime.graph.devices import ModelDefaults
     from tightrope.serving.server import Server
 
     documents = _documents(sources, setup)
     memory = _largest_by_place([setup.budget(document) for document in documents.values()])
     limits = Limits(budget=memory.get("host"), has_grpc=grpc_port is not None, **given)
     with (
-        Server(limits, host, port, grpc_port, token) as server,
         Runtime(
             memory or None,
             whole_process=True,
@@ -98,10 +95,10 @@ def command(
             max_pending=limits.most_requests,
             max_pending_bytes=limits.request_memory,
         ) as runtime,
+        Server(runtime, limits, host, port, grpc_port, token) as server,
     ):
-        defaults = ModelDefaults(setup.device, setup.precision, setup.threads)
         try:
-            pipelines = load_together(list(documents.values()), runtime, defaults, setup.calibrate)
+            pipelines = setup.load_together(list(documents.values()), runtime)
         except BudgetError as error:
             raise limits.restated(error) from None
         on_stop_signals(server.stop)
