@@ -31,18 +31,23 @@ ENGINE_BY_SUFFIX = {
 
 
 def installed_engines() -> dict[str, str]:
+    """Give each engine's backend, as module:Class, by its name."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry.value for entry in entry_points(group="tightrope.engines")} | _BUILT_IN
 
 
 def backend_class(engine: str) -> type[Backend]:
-    """`engine` is a built-in's name, an entry point's, or module:Class; then @INTERPRETER if it runs in a worker."""
+    """Import an engine's backend.
+
+    `engine` is a built-in's name, an entry point's, or module:Class; then @INTERPRETER if it runs in a worker.
+    """
     engine, _, python = engine.partition("@")
     if python:
         from tightrope.runtime.backends.worker.backend import DriverBackend
 
-        if not issubclass(plain := backend_class(_IN_WORKER.get(engine, engine)), DriverBackend):
+        plain = backend_class(_IN_WORKER.get(engine, engine))
+        if not issubclass(plain, DriverBackend):
             raise PipelineError(f"the engine {engine!r} has no driver, so it cannot run under another `python`")
         return plain.under(python)
     target = engine if ":" in engine else _BUILT_IN.get(engine) or installed_engines().get(engine)
@@ -58,6 +63,7 @@ def backend_class(engine: str) -> type[Backend]:
 
 
 def engine_for(path: str | None) -> str:
+    """Give the engine that a model's suffix calls for."""
     return ENGINE_BY_SUFFIX.get(Path(path or "").suffix.lower(), DEFAULT_ENGINE)
 
 

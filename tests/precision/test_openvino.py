@@ -147,9 +147,9 @@ def test_first_runs_that_overlap_do_not_deadlock(tmp_path):
     script = """
 import builtins, faulthandler, sys, time, numpy as np
 from concurrent.futures import ThreadPoolExecutor
-from tightrope.runtime.backends.openvino.model import CompiledModel, Recipe
+from tightrope.runtime.backends.openvino.model import CompiledModel, CompileRecipe
 from tightrope.runtime.backends.measuring import NoBudgetCaller
-model = CompiledModel(open(sys.argv[1], "rb").read(), Recipe("f32", 2, [None]), 1, {}, 0)
+model = CompiledModel(open(sys.argv[1], "rb").read(), CompileRecipe("f32", 2, [None]), 1, {}, 0)
 model.load()
 plain = builtins.__import__
 builtins.__import__ = lambda name, *rest, **named: time.sleep(0.1 * (name == "numpy")) or plain(name, *rest, **named)

@@ -1,4 +1,4 @@
-"""pyACL, with every status checked. Keep to Python 3.7."""
+"""Calls pyACL and checks every status. Keep to Python 3.7."""
 
 from __future__ import annotations
 
@@ -53,9 +53,12 @@ _MEANINGS = {
 
 
 class AclError(DriverError):
+    """A call to ACL gave a status other than success."""
+
     def __init__(self, name: str, code: int, detail: str | None) -> None:
         meaning = _MEANINGS.get(code, "see CANN's table of error codes")
-        super().__init__(f"acl.{name} failed with {code} ({meaning}){': ' + detail.strip() if detail else ''}")
+        message = f"acl.{name} failed with {code} ({meaning})"
+        super().__init__(f"{message}: {detail.strip()}" if detail else message)
         self.code = code
 
 
@@ -79,7 +82,7 @@ class Acl:
             atexit.register(self._exit)
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """For the calls that end their results with a status. Gives the rest."""
+        """Make a call whose results end with a status, and give the results before that."""
         result = attrgetter(name)(self.raw)(*arguments)
         *values, code = result if isinstance(result, tuple) else (result,)
         if code:
@@ -87,13 +90,14 @@ class Acl:
         return values[0] if len(values) == 1 else values
 
     def make(self, name: str, *arguments: Any) -> int:
-        """For the calls that give a bare handle, which is null on failure."""
+        """Make a call that gives a bare handle, which is null on failure."""
         handle: int = attrgetter(name)(self.raw)(*arguments)
         if not handle:
             raise DriverError(f"acl.{name} failed: it gave a null handle")
         return handle
 
     def count_users(self, change: int) -> None:
+        """Add to the number of open drivers. ACL is finalised once the process is exiting and none is left."""
         with self._lock:
             self._users += change
             if self._is_exiting and not self._users:
@@ -106,4 +110,5 @@ class Acl:
 
 @lru_cache(maxsize=None)  # noqa: UP033
 def the_acl() -> Acl:
+    """Give the process's one `Acl`."""
     return Acl()

@@ -14,6 +14,8 @@ class _Options(BaseModel, extra="forbid"):
 
 
 class AscendBackend(DriverBackend):
+    """Runs compiled models on an Ascend NPU, where their tensors stay between models."""
+
     driver = "tightrope.runtime.backends.ascend.driver:AscendDriver"
     library = "acl"
     install = "install the CANN toolkit and source its set_env.sh"

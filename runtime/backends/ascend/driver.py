@@ -50,6 +50,7 @@ class AscendDriver(Driver):
         return int(the_acl().call("rt.get_device_count"))
 
     def enter(self) -> None:
+        """Make the device's context the calling thread's current one."""
         self.acl.call("rt.set_context", self._context)
 
     def memory_bytes(self) -> int:
@@ -59,7 +60,7 @@ class AscendDriver(Driver):
         self.enter()
         policy = next((spec.options["allocation"] for spec in specs if "allocation" in spec.options), "huge_first")
         # ACL's own allocations for a model could not use the slab's free part, and both together might not fit.
-        self.memory.grant(nbytes if all(each.is_fixed for each in footprints) else 0, POLICIES[policy])
+        self.memory.grant(nbytes if all(footprint.is_fixed for footprint in footprints) else 0, POLICIES[policy])
 
     def resize_work(self, nbytes: int) -> None:
         self.enter()
@@ -67,6 +68,7 @@ class AscendDriver(Driver):
         self._work_bytes = nbytes - SPARE_BYTES
 
     def work_block(self, nbytes: int) -> Block:
+        """Give the block of work memory that all models share, replacing it if it is smaller than `nbytes`."""
         if self._work is None or self._work.nbytes < nbytes:
             self._drop_work()
             self._work = self.memory.take(max(nbytes, self._work_bytes), self._vacate_work)
@@ -120,7 +122,10 @@ class _Session(Session):
     """It keeps its block of weights. ACL's model is unbound when that or the work block moves, and bound again."""
 
     def __init__(self, driver: AscendDriver, spec: Spec) -> None:
-        self._driver, self._acl, self._memory, self._spec = driver, driver.acl, driver.memory, spec
+        self._driver = driver
+        self._acl = driver.acl
+        self._memory = driver.memory
+        self._spec = spec
         self._bound: ExitStack | None = None
         self._weights: Block | None = None
         self.sizes = self._query_sizes()
@@ -139,7 +144,7 @@ class _Session(Session):
 
     @contextmanager
     def _source(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
-        """The word in the names of ACL's calls for this kind of source, and their first arguments."""
+        """Give the word that ACL's calls have in their names for this kind of source, and their first arguments."""
         data = self._spec.data
         if data is None:
             yield "file", (self._spec.path,)
@@ -152,10 +157,11 @@ class _Session(Session):
             self._acl.call("rt.free_host", address)
 
     def _query_sizes(self) -> tuple[int, int] | None:
-        """Work and weights, unless the model's shapes are not determined. A bad file fails again, in loading."""
+        """Give the bytes of work and of weights, or None if ACL cannot tell. A bad file fails again, in loading."""
         with self._source() as (kind, source):
             try:
-                work, weights = self._acl.call("mdl.query_size" + ("_from_mem" if kind == "mem" else ""), *source)
+                query = "mdl.query_size_from_mem" if kind == "mem" else "mdl.query_size"
+                work, weights = self._acl.call(query, *source)
             except AclError:
                 return None
         return (work, weights) if work else None
@@ -181,6 +187,7 @@ class _Session(Session):
             self._bound = undo.pop_all()
 
     def unbind(self) -> None:
+        """Unload ACL's model, but keep its block of weights. The next run binds it again."""
         bound, self._bound = self._bound, None
         if bound:
             bound.close()
@@ -201,24 +208,23 @@ class _Session(Session):
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         self._driver.enter()
         layout, acl = self._layout, self._acl
-        sizes = layout.free_sizes({name: each.shape for name, each in inputs.items()}) if layout.gear_input else ()
+        sizes = layout.free_sizes({name: tensor.shape for name, tensor in inputs.items()}) if layout.gear_input else ()
         gear = layout.gear_for(sizes) if sizes else ()
         with ExitStack() as on_failure:
-            with ExitStack() as passing:
-                given = [self._input_block(slot, inputs.get(slot.name), passing) for slot in layout.inputs]
+            with ExitStack() as after_run:
+                given = [self._input_block(slot, inputs.get(slot.name), after_run) for slot in layout.inputs]
                 made = []
                 for slot in layout.outputs:
                     made.append(self._memory.take(slot.nbytes) if slot.nbytes else Block(0, None))
                     on_failure.callback(self._memory.release, made[-1])
                 self._bind()
-                (feed, _), (results, buffers) = self._dataset(given, passing), self._dataset(made, passing)
+                feed, _ = self._dataset(given, after_run)
+                results, buffers = self._dataset(made, after_run)
                 if layout.gear_input:
                     setter = "mdl.set_dynamic_batch_size" if layout.batches else "mdl.set_dynamic_hw_size"
                     acl.call(setter, self._id, feed, layout.gear_input.position, *gear)
-                for slot in layout.inputs if layout.is_free else ():
-                    desc = acl.make("create_tensor_desc", slot.code, list(inputs[slot.name].shape), slot.format)
-                    passing.callback(acl.raw.destroy_tensor_desc, desc)
-                    acl.call("mdl.set_dataset_tensor_desc", feed, desc, slot.position)
+                if layout.is_free:
+                    self._state_shapes(feed, inputs, after_run)
                 acl.call("mdl.execute", self._id, feed, results)
                 for index, block in enumerate(made):
                     if not block.address:  # Given an empty buffer, ACL allocates the output itself.
@@ -234,25 +240,32 @@ class _Session(Session):
             on_failure.pop_all()
         return outputs
 
-    def _input_block(self, slot: Slot, tensor: _Tensor | None, passing: ExitStack) -> Block:
+    def _state_shapes(self, feed: int, inputs: Mapping[str, Any], after_run: ExitStack) -> None:
+        acl = self._acl
+        for slot in self._layout.inputs:
+            desc = acl.make("create_tensor_desc", slot.code, list(inputs[slot.name].shape), slot.format)
+            after_run.callback(acl.raw.destroy_tensor_desc, desc)
+            acl.call("mdl.set_dataset_tensor_desc", feed, desc, slot.position)
+
+    def _input_block(self, slot: Slot, tensor: _Tensor | None, after_run: ExitStack) -> Block:
         if tensor and (self._layout.is_free or tensor.nbytes == slot.nbytes):
             return tensor.block
         if tensor and (tensor.nbytes > slot.nbytes or not self._layout.gear_input):
             raise DriverError(f"input {slot.name!r} takes {slot.nbytes:,} bytes, not {tensor.nbytes:,}")
         block = self._memory.take(slot.nbytes)  # Buffers must suit the largest gear.
-        passing.callback(self._memory.release, block)
+        after_run.callback(self._memory.release, block)
         if tensor:
             self._acl.call("rt.memset", block.address, block.nbytes, 0, block.nbytes)
             self._memory.copy(block.address, tensor.block.address, tensor.nbytes)
         return block
 
-    def _dataset(self, blocks: Sequence[Block], passing: ExitStack) -> tuple[int, list[int]]:
+    def _dataset(self, blocks: Sequence[Block], after_run: ExitStack) -> tuple[int, list[int]]:
         acl, buffers = self._acl, []
         dataset = acl.make("mdl.create_dataset")
-        passing.callback(acl.call, "mdl.destroy_dataset", dataset)
+        after_run.callback(acl.call, "mdl.destroy_dataset", dataset)
         for block in blocks:
             buffers.append(acl.make("create_data_buffer", block.address, block.nbytes))
-            passing.callback(acl.call, "destroy_data_buffer", buffers[-1])
+            after_run.callback(acl.call, "destroy_data_buffer", buffers[-1])
             acl.call("mdl.add_dataset_buffer", dataset, buffers[-1])
         return dataset, buffers
 

@@ -1,4 +1,7 @@
-"""What a loaded .om says of its tensors and gears. Keep to Python 3.7."""
+"""Reads the tensors and gears of a loaded .om. Keep to Python 3.7.
+
+A gear is one of the sizes, of batch or of image, that a model was compiled for.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ GEAR_INPUT = "ascend_mbatch_shape_data"  # ATC adds it to a model with gears. It
 
 
 class Slot(NamedTuple):
+    """One of a model's inputs or outputs, as ACL describes it."""
+
     name: str
     position: int
     code: int  # ACL's number for the type.
@@ -40,6 +45,8 @@ def _slots(acl: Acl, desc: int, side: str) -> list[Slot]:
 
 
 class Layout:
+    """The inputs, outputs and gears of one loaded model."""
+
     def __init__(self, acl: Acl, desc: int) -> None:
         self.inputs, self.outputs = _slots(acl, desc, "input"), _slots(acl, desc, "output")
         self.gear_input = next((slot for slot in self.inputs if slot.name == GEAR_INPUT), None)
@@ -48,7 +55,7 @@ class Layout:
         if self.gear_input:
             batches, sizes = acl.call("mdl.get_dynamic_batch", desc), acl.call("mdl.get_dynamic_hw", desc, -1)
             self.batches = sorted(batches["batch"][: batches["batchCount"]])
-            self.sizes = [tuple(each) for each in sizes["hw"][: sizes["hwCount"]]]
+            self.sizes = [tuple(size) for size in sizes["hw"][: sizes["hwCount"]]]
             if not self.batches and not self.sizes:
                 raise DriverError("its gears are of --dynamic_dims; use --dynamic_batch_size or --dynamic_image_size")
         self.is_free = not self.gear_input and any(size < 0 for slot in self.inputs for size in slot.dims)
@@ -65,7 +72,7 @@ class Layout:
         return Description(inputs, {slot.name: Port(slot.dtype, output_dims(slot)) for slot in self.outputs})
 
     def free_sizes(self, shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
-        """What the inputs have along the axes that the gears decide."""
+        """Give the sizes that the inputs have along the axes that the gears decide."""
         found = {
             tuple(shapes[slot.name][axis] for axis, size in enumerate(slot.dims) if size < 0)
             for slot in self.inputs
@@ -76,12 +83,12 @@ class Layout:
         return found.pop()
 
     def gear_for(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
-        """A batch can be padded, but a padded image would give another answer."""
+        """Choose the gear for these sizes. A batch can be padded, but a padded image would give another answer."""
         if self.batches:
             if sizes[0] > self.batches[-1]:
                 raise DriverError(f"a batch of {sizes[0]} is beyond the model's gears, {self.batches}")
             return (next(gear for gear in self.batches if gear >= sizes[0]),)
         if sizes not in self.sizes:
-            gears = ", ".join("x".join(map(str, each)) for each in self.sizes)
+            gears = ", ".join("x".join(map(str, gear)) for gear in self.sizes)
             raise DriverError(f"{'x'.join(map(str, sizes))} is not one of the model's gears; resize to one of {gears}")
         return sizes

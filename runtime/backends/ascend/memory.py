@@ -11,15 +11,16 @@ from tightrope.runtime.backends.ascend.api import Acl
 from tightrope.runtime.backends.ascend.slab import Slab
 
 _ALIGNMENT = 64
-_FERRY_BYTES = 64 * 1024  # A block that moves by less than its length goes through here, since copies may not overlap.
-SPARE_BYTES = 4 * _FERRY_BYTES  # Claimed as work memory: for the ferry, and the padding of over a thousand tensors.
+# A block that moves by less than its length goes through a staging area, since copies may not overlap.
+_STAGING_BYTES = 64 * 1024
+SPARE_BYTES = 4 * _STAGING_BYTES  # Claimed as work memory: for staging, and padding a thousand tensors.
 POLICIES = {"huge_first": 0, "huge_only": 1, "normal_only": 2}
 _TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = 1, 2, 3
 _RUNS_ON_DEVICE = 0
 
 
 def padded(nbytes: int) -> int:
-    """Kernels may touch up to 32 bytes beyond a size rounded up to 32. `malloc` allows for that, and so must we."""
+    """Give the room that a block takes. Kernels may touch up to 32 bytes beyond a size rounded up to 32."""
     nbytes += -nbytes % 32 + 32
     return nbytes + -nbytes % _ALIGNMENT
 
@@ -35,6 +36,8 @@ class Block:
 
 
 class Memory:
+    """Hands out blocks of the slab, and allocates by itself any block that the slab cannot hold."""
+
     def __init__(self, acl: Acl) -> None:
         self._acl = acl
         self._is_all_device = acl.call("rt.get_run_mode") == _RUNS_ON_DEVICE  # As on a board with no separate host.
@@ -49,7 +52,7 @@ class Memory:
         return self._granted - self._granted % _ALIGNMENT - _ALIGNMENT  # Less what `malloc` adds.
 
     def grant(self, nbytes: int, policy: int) -> None:
-        """Tensors wait on the host while one slab replaces another, so that the device never holds both."""
+        """Set the slab's size. Tensors wait on the host meanwhile, so that the device never holds two slabs."""
         nbytes = nbytes if nbytes >= SPARE_BYTES else 0
         if (nbytes, policy) == (self._granted, self._policy):
             return
@@ -66,7 +69,7 @@ class Memory:
                 self.write(block, content)
 
     def take(self, nbytes: int, vacate: Callable[[], None] | None = None) -> Block:
-        """Other blocks may move, so read addresses only after the last `take`."""
+        """Give a new block. Other blocks may move, so read addresses only after the last `take`."""
         block = Block(nbytes, vacate)
         self._place(block)
         return block
@@ -74,7 +77,7 @@ class Memory:
     def _place(self, block: Block) -> None:
         if self._granted and not self._base:
             self._base = self._acl.call("rt.malloc", self._slab_bytes, self._policy)
-            self._slab = Slab(self._slab_bytes - _FERRY_BYTES, _ALIGNMENT)
+            self._slab = Slab(self._slab_bytes - _STAGING_BYTES, _ALIGNMENT)
         size, is_brief = padded(block.nbytes), block.vacate is None
         offset = self._slab.take(block, size, is_brief=is_brief)
         if offset is None and size <= self._slab.free_bytes:
@@ -85,7 +88,8 @@ class Memory:
         if offset is None:  # There is no slab, or the item is larger than the plan's.
             block.address = self._acl.call("rt.malloc", max(1, block.nbytes), self._policy)
         else:
-            block.address, self._residents[block] = self._base + offset, None
+            block.address = self._base + offset
+            self._residents[block] = None
 
     def _move(self, block: Block, target: int) -> None:
         if block.vacate:
@@ -93,14 +97,15 @@ class Memory:
         elif block.address - target >= block.nbytes:
             self.copy(target, block.address, block.nbytes)
         else:
-            ferry = self._base + self._slab_bytes - _FERRY_BYTES
-            for done in range(0, block.nbytes, _FERRY_BYTES):
-                count = min(_FERRY_BYTES, block.nbytes - done)
-                self.copy(ferry, block.address + done, count)
-                self.copy(target + done, ferry, count)
+            staging = self._base + self._slab_bytes - _STAGING_BYTES
+            for done in range(0, block.nbytes, _STAGING_BYTES):
+                count = min(_STAGING_BYTES, block.nbytes - done)
+                self.copy(staging, block.address + done, count)
+                self.copy(target + done, staging, count)
         block.address = target
 
     def shrink(self, block: Block, nbytes: int) -> None:
+        """Give back the end of a block, keeping its first `nbytes`."""
         block.nbytes = min(nbytes, block.nbytes)
         if block.in_slab:
             self._slab.shrink(block, padded(block.nbytes))
@@ -126,10 +131,13 @@ class Memory:
         return array
 
     def free_on_device(self) -> int:
+        """Give the bytes that the whole device has free."""
         # A chip has one of the two kinds of memory, and may report nothing for the other.
         return max(int(self._acl.call("rt.get_mem_info", kind)[0]) for kind in (0, 1))
 
     def close(self) -> None:
-        base, self._base, self._slab, self._residents = self._base, 0, Slab(0, _ALIGNMENT), {}
+        base, self._base = self._base, 0
+        self._slab = Slab(0, _ALIGNMENT)
+        self._residents = {}
         if base:
             self._acl.call("rt.free", base)

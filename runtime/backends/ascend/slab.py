@@ -9,7 +9,7 @@ Owner = TypeVar("Owner", bound=Hashable)
 
 
 class Slab(Generic[Owner]):
-    """After `compact`, a block fits whenever the free bytes add up to its size."""
+    """Keeps track of blocks by their owners. After `compact`, a block fits if the free bytes add up to its size."""
 
     def __init__(self, nbytes: int, alignment: int) -> None:
         self._alignment = alignment
@@ -21,8 +21,12 @@ class Slab(Generic[Owner]):
         return nbytes + -nbytes % self._alignment
 
     def take(self, owner: Owner, nbytes: int, *, is_brief: bool) -> int | None:
-        """The offset, or None if no hole is large enough. Brief blocks go at the top, to keep the others together."""
-        nbytes, start, holes = self.rounded(nbytes), 0, []
+        """Give a new block's offset, or None if no hole is large enough.
+
+        Brief blocks go at the top, to keep the others together.
+        """
+        nbytes = self.rounded(nbytes)
+        start, holes = 0, []
         for offset, size in [*sorted(self._blocks.values()), (self._end, 0)]:
             if offset - start >= nbytes:
                 holes.append((start, offset))
@@ -43,7 +47,7 @@ class Slab(Generic[Owner]):
         self.free_bytes += self._blocks.pop(owner)[1]
 
     def compact(self) -> list[tuple[Owner, int]]:
-        """Close every hole. Gives the blocks that move and their new offsets, in the order to move them."""
+        """Close every hole. Give the blocks that move and their new offsets, in the order to move them."""
         moves, start = [], 0
         for owner, (offset, size) in sorted(self._blocks.items(), key=lambda item: item[1]):
             if offset != start:

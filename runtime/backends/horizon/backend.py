@@ -15,6 +15,8 @@ class _Options(BaseModel, extra="forbid"):
 
 
 class HorizonBackend(DriverBackend):
+    """Runs compiled models on a Horizon BPU. One file may pack several models."""
+
     driver = "tightrope.runtime.backends.horizon.driver:HorizonDriver"
     library = "hbm_runtime"
     install = "install the board's hobot-dnn package"

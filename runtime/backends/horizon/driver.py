@@ -25,7 +25,7 @@ def _dtype(kind: Any) -> str:
 
 
 def _buffer_bytes(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Strides are in bytes, padding included. One of -1 is the next axis's extent, aligned."""
+    """Give a padded buffer's size. Strides are in bytes, and one of -1 is the next axis's extent, aligned."""
     extent = 1
     for axis in reversed(range(len(shape))):
         stride = strides[axis] if strides[axis] > 0 else extent + -extent % _ROW_ALIGNMENT
@@ -34,6 +34,8 @@ def _buffer_bytes(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 class HorizonDriver(Driver):
+    """Loads .hbm files through hbm_runtime."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         try:
@@ -90,14 +92,14 @@ class _Session(Session):
         # A float output can carry parameters that are left over from compiling.
         if side == "input" or quantization.quant_type.name != "SCALE" or "int" not in port.dtype:
             return port
-        scale, zero_point = (np.ravel(each).tolist() for each in (quantization.scale, quantization.zero_point))
+        scale, zero_point = (np.ravel(values).tolist() for values in (quantization.scale, quantization.zero_point))
         return port._replace(scale=scale, zero_point=zero_point, axis=int(quantization.axis))
 
     def describe(self) -> Description:
-        inputs, outputs = (
-            {name: self._port(side, name) for name in self._table(side, "names")} if self._entry else {}
-            for side in ("input", "output")
-        )
+        if not self._entry:
+            return Description({}, {}, self._entries)
+        inputs = {name: self._port("input", name) for name in self._table("input", "names")}
+        outputs = {name: self._port("output", name) for name in self._table("output", "names")}
         return Description(inputs, outputs, self._entries)
 
     def footprint(self) -> Footprint:

@@ -53,6 +53,8 @@ class _Options(BaseModel, extra="forbid"):
 
 
 class MindSporeBackend(DriverBackend):
+    """Runs models through MindSpore Lite, converting ONNX once and keeping the result in the cache."""
+
     driver = "tightrope.runtime.backends.mindspore.driver:MindSporeDriver"
     library = "mindspore_lite"
     install = "run `pip install mindspore-lite`"
@@ -105,14 +107,14 @@ def _is_onnx(file: ModelFile) -> bool:
 
 
 def _spelled_out(path: Path, folder: Path) -> Path:
-    """A copy whose convolutions state their defaults. Without them, conversion gives a file that cannot be built."""
+    """Write a copy whose convolutions state their defaults, without which the converted file cannot be built."""
     import onnx
 
     model = onnx.load(path, format="protobuf")
-    ranks = {each.name: len(each.dims) for each in model.graph.initializer}
+    ranks = {weight.name: len(weight.dims) for weight in model.graph.initializer}
     for node in model.graph.node:
         if node.op_type in ("Conv", "ConvTranspose") and node.input[1] in ranks:
-            missing = {"strides", "dilations"} - {each.name for each in node.attribute}
+            missing = {"strides", "dilations"} - {attribute.name for attribute in node.attribute}
             ones = [1] * (ranks[node.input[1]] - 2)
             node.attribute.extend(onnx.helper.make_attribute(name, ones) for name in sorted(missing))
     onnx.save(model, folder / "model.onnx")

@@ -1,4 +1,4 @@
-"""MindSpore Lite's config file, from a model's `shapes` and `options`. Keep to Python 3.7."""
+"""Writes MindSpore Lite's config file, from a model's `shapes` and `options`. Keep to Python 3.7."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_GEARS = 100  # ATC's limit.
 
 
 def write_config(spec: Spec, target: str, folder: str) -> str:
-    """Gives its path, or "" if it would be empty. Every release reads a file, and only newer ones take a dict."""
+    """Give the file's path, or "" if it would be empty. Every release reads a file; only newer ones take a dict."""
     config = configparser.RawConfigParser(delimiters=("=",), strict=False)
     config.optionxform = str  # type: ignore[assignment,method-assign]
     config.read_dict(_shape_sections(spec, target))
@@ -58,7 +58,7 @@ def _shape_sections(spec: Spec, target: str) -> dict[str, dict[str, str]]:
 
 
 def _optimal(spec: Spec, name: str) -> list[int]:
-    """The sizes to tune for, along the axes that vary. By default, the largest."""
+    """Give the sizes to tune for, along the axes that vary. By default they are the largest."""
     axes = spec.shapes[name]
     shape = spec.options.get("optimal_dims", {}).get(name) or [sizes[-1] for sizes in axes]
     if len(shape) != len(axes) or any(size not in axes[axis] for axis, size in enumerate(shape)):

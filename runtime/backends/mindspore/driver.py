@@ -35,7 +35,13 @@ def _dtype(tensor: Any) -> str:
     return str(tensor.dtype.name.lower())
 
 
+def _ports(tensors: Sequence[Any]) -> dict[str, Port]:
+    return {tensor.name: Port(_dtype(tensor), list(tensor.shape)) for tensor in tensors}
+
+
 class MindSporeDriver(Driver):
+    """Builds and converts models for the CPU, a GPU or an Ascend NPU."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         try:
@@ -64,23 +70,24 @@ class MindSporeDriver(Driver):
         target.precision_mode = spec.precision
         if self._target != "cpu":
             target.device_id = self.device_id
-        for name in sorted(options.keys() & {"provider", "rank_id"}) if self._target == "ascend" else ():
-            if not hasattr(target, name):
-                raise self._too_old(f"`{name}`")
-            setattr(target, name, options[name])
+        if self._target == "ascend":
+            for name in sorted(options.keys() & {"provider", "rank_id"}):
+                if not hasattr(target, name):
+                    raise self._too_old(f"`{name}`")
+                setattr(target, name, options[name])
         return context
 
     def grant(self, nbytes: int, specs: Sequence[Spec], footprints: Sequence[Footprint]) -> None:
         self._specs = specs
 
     def _join_group(self, model: Any, spec: Spec, kind: Any, context: Any) -> None:
-        """Before the model is built. Weights are shared among objects, and a workspace is sized from files."""
+        """Add a model to its group before it is built. Weights are shared by objects, and a workspace by files."""
         name, share = spec.options["group"], spec.options.get("share", "workspace")
         flag = getattr(getattr(self.lite, "ModelGroupFlag", None), _SHARING[share], None)
         if flag is None:
             raise self._too_old(f"model groups that share {share}")
-        members = [each for each in self._specs if each.options.get("group") == name] or [spec]
-        if any(each.options.get("share", "workspace") != share for each in members):
+        members = [member for member in self._specs if member.options.get("group") == name] or [spec]
+        if any(member.options.get("share", "workspace") != share for member in members):
             raise DriverError(f"the models of group {name!r} must all have the same `share`")
         if share == "weights" and spec.options.get("provider") != "ge":
             raise DriverError("`share: weights` needs ascend:N with `provider: ge`")
@@ -88,9 +95,9 @@ class MindSporeDriver(Driver):
         if share == "weights":
             group.add_model([model])
         elif name not in self._groups:
-            if not all(each.path for each in members):
+            if not all(member.path for member in members):
                 raise DriverError("a shared workspace is sized from files; leave out `cache: false`")
-            group.add_model(list(dict.fromkeys(each.path for each in members)))
+            group.add_model(list(dict.fromkeys(member.path for member in members)))
             group.cal_max_size_of_workspace(kind, context)
         self._groups[name] = group
 
@@ -112,6 +119,7 @@ class MindSporeDriver(Driver):
         return _Session(self, model, spec._replace(data=None), spec.nbytes)
 
     def convert(self, spec: Spec, path: str) -> None:
+        """Convert an ONNX model into a .mindir file at `path`."""
         if not hasattr(self.lite, "Converter"):
             raise DriverError("this build of mindspore_lite has no converter; convert the model with converter_lite")
         converter = self.lite.Converter()
@@ -143,10 +151,15 @@ class _Tensor(DeviceTensor):
 
 class _Session(Session):
     def __init__(self, driver: MindSporeDriver, model: Any, spec: Spec, file_bytes: int) -> None:
-        self._driver, self._model, self._spec, self._file_bytes = driver, model, spec, file_bytes
-        self._inputs = {each.name: Port(_dtype(each), list(each.shape)) for each in model.get_inputs()}
+        self._driver = driver
+        self._model = model
+        self._spec = spec
+        self._file_bytes = file_bytes
+        self._inputs = _ports(model.get_inputs())
 
     def _trial(self, which: int) -> dict[str, Port]:
+        """Run the model on ones, at the first or the second trial size, and describe its outputs."""
+
         def size(name: str, axis: int) -> int:
             axes = self._spec.shapes.get(name, ())
             return axes[axis][-which] if axis < len(axes) else _TRIAL_SIZES[which][min(axis, 1)]
@@ -155,22 +168,20 @@ class _Session(Session):
             name: np.ones([dim if dim > 0 else size(name, i) for i, dim in enumerate(port.shape or ())], port.dtype)
             for name, port in self._inputs.items()
         }
-        return {each.name: Port(_dtype(each), list(each.shape)) for each in self._model.predict(self._filled(feed))}
+        return _ports(self._model.predict(self._filled(feed)))
 
     def describe(self) -> Description:
         is_static = all(size > 0 for port in self._inputs.values() for size in port.shape or ())
         if is_static and hasattr(self._model, "get_outputs"):
-            return Description(
-                self._inputs, {e.name: Port(_dtype(e), list(e.shape)) for e in self._model.get_outputs()}
-            )
+            return Description(self._inputs, _ports(self._model.get_outputs()))
         first = self._trial(0)  # Only a run tells.
         second = first if is_static else self._trial(1)
         outputs = {}
         for name, port in first.items():
             one, other = port.shape or (), second[name].shape or ()
-            agreed = (
-                [size if size == other[i] else -1 for i, size in enumerate(one)] if len(one) == len(other) else None
-            )
+            agreed = None
+            if len(one) == len(other):
+                agreed = [size if size == other[axis] else -1 for axis, size in enumerate(one)]
             outputs[name] = Port(port.dtype, agreed)
         return Description(self._inputs, outputs)
 
@@ -180,10 +191,10 @@ class _Session(Session):
         return Footprint(stated) if stated else Footprint(self._file_bytes, note=note)
 
     def _resized(self, inputs: Mapping[str, Any]) -> Any:
-        """Shapes are our job: it checks only that the bytes add up."""
+        """Give the input tensors in the shapes of `inputs`. The engine checks only that the bytes add up."""
         tensors = self._model.get_inputs()
-        shapes = [[int(size) for size in inputs[each.name].shape] for each in tensors]
-        if shapes != [list(each.shape) for each in tensors]:
+        shapes = [[int(size) for size in inputs[tensor.name].shape] for tensor in tensors]
+        if shapes != [list(tensor.shape) for tensor in tensors]:
             self._model.resize(tensors, shapes)
         return self._model.get_inputs()
 
@@ -198,19 +209,22 @@ class _Session(Session):
         try:
             if self._driver.keeps_tensors:
                 return self._run_on_device(inputs)
-            return {each.name: each.get_data_to_numpy() for each in self._model.predict(self._filled(inputs))}
+            return {tensor.name: tensor.get_data_to_numpy() for tensor in self._model.predict(self._filled(inputs))}
         except RuntimeError as error:
             raise DriverError(f"MindSpore Lite failed: {error}") from None
 
     def _run_on_device(self, inputs: Mapping[str, _Tensor]) -> dict[str, DeviceTensor]:
         driver, model = self._driver, self._model
-        given = [inputs[each.name].native for each in self._resized(inputs)]
+        given = [inputs[tensor.name].native for tensor in self._resized(inputs)]
         declared = model.get_outputs()
-        if any(size < 0 for each in declared for size in each.shape):  # Nothing can be allocated for it beforehand.
-            return {each.name: driver.upload(each.get_data_to_numpy()) for each in model.predict(given)}
-        made = [driver.lite.Tensor(shape=list(e.shape), dtype=e.dtype, device=driver.device) for e in declared]
+        if any(size < 0 for tensor in declared for size in tensor.shape):  # Nothing can be allocated for it beforehand.
+            return {tensor.name: driver.upload(tensor.get_data_to_numpy()) for tensor in model.predict(given)}
+        made = [
+            driver.lite.Tensor(shape=list(tensor.shape), dtype=tensor.dtype, device=driver.device)
+            for tensor in declared
+        ]
         model.predict(given, made)
-        return {each.name: _Tensor(made[index]) for index, each in enumerate(declared)}
+        return {tensor.name: _Tensor(made[index]) for index, tensor in enumerate(declared)}
 
     def close(self) -> None:
         self._model = None  # It has no other way to unload.

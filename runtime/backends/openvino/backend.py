@@ -9,7 +9,7 @@ from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
 from tightrope.runtime.backends.identity import cpu_identity, package_identity
 from tightrope.runtime.backends.openvino.engine import core, require_installed
 from tightrope.runtime.backends.openvino.inspect import inspect_ir, is_ir
-from tightrope.runtime.backends.openvino.model import CompiledModel, Recipe
+from tightrope.runtime.backends.openvino.model import CompiledModel, CompileRecipe
 from tightrope.runtime.backends.steps import Steps
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFile, Segment, Settings
@@ -53,4 +53,4 @@ class OpenVinoBackend(Backend):
     def open(self, file: ModelFile, segment: Segment, settings: Settings, threads: int) -> Model:
         source = cache.folder_of("segments", segment.key) if file.data is None else file.data
         heap_bytes = segment.weight_bytes + segment.open_bytes
-        return CompiledModel(source, Recipe(**segment.recipe), threads, settings.options, heap_bytes)
+        return CompiledModel(source, CompileRecipe(**segment.recipe), threads, settings.options, heap_bytes)

@@ -16,6 +16,7 @@ _FIX = "run `pip install 'tightrope[openvino]'`"
 
 
 def require_installed() -> None:
+    """Raise EngineError if OpenVINO is missing, without importing it."""
     if find_spec("openvino") is None:
         raise EngineError(f"OpenVINO is not installed; {_FIX}")
 
@@ -28,7 +29,7 @@ def _converter_on_demand(name: str) -> Any:
 
 @cache
 def ov() -> Any:
-    """Importing openvino imports its converter, which reports that over the network. Only that part is left out."""
+    """Import OpenVINO without its converter, which reports its use over the network."""
     require_installed()
     allow_reservations()
     if "openvino" in sys.modules:
@@ -46,7 +47,7 @@ def ov() -> Any:
 
 @cache
 def core() -> Any:
-    """For reading models. It also keeps the CPU plugin loaded while other cores come and go."""
+    """Give the core that reads models. It also keeps the CPU plugin loaded while other cores come and go."""
     made = ov().Core()
     ov().Type.f32.to_dtype()  # The first call lets go of the GIL inside a C++ lock, so two lanes would deadlock on it.
     try:
@@ -57,10 +58,11 @@ def core() -> Any:
 
 
 def has_bf16() -> bool:
+    """Say whether this CPU computes in bf16."""
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def cause_of(error: Exception) -> str:
-    """Without the trail of C++ source lines that comes first."""
+    """Give an error's message without the trail of C++ source lines that comes first."""
     lines = (line.strip() for line in str(error).splitlines())
     return " ".join(line for line in lines if line and not line.startswith("Exception from"))

@@ -28,7 +28,7 @@ _HEAPS_PER_CORE = 8  # glibc's limit.
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class CompileRecipe:
     """How a prepared segment is opened."""
 
     precision: str  # As OpenVINO spells it.
@@ -38,6 +38,7 @@ class Recipe:
 
 
 def reshape(model: Any, shapes: Sequence[Sequence[Sequence[int]] | None]) -> None:
+    """Bound the axes of the model's inputs. An input whose shape is None is left as it is."""
     wanted = {
         port: ov().PartialShape([ov().Dimension(*bounds) for bounds in shape])
         for port, shape in zip(model.inputs, shapes, strict=True)
@@ -71,8 +72,10 @@ def _sweep_heaps(count: int, freed_bytes: int) -> None:
 
 
 class CompiledModel(Model):
+    """A segment that OpenVINO compiles each time it is loaded. Lanes share it, each in a stream of its own."""
+
     def __init__(
-        self, source: Path | bytes, recipe: Recipe, threads: int, options: Mapping[str, Any], heap_bytes: int
+        self, source: Path | bytes, recipe: CompileRecipe, threads: int, options: Mapping[str, Any], heap_bytes: int
     ) -> None:
         streams = max(1, recipe.streams // threads)
         self._source = source
@@ -137,7 +140,7 @@ class CompiledModel(Model):
         with self._changed:
             self._changed.wait_for(lambda: not self._must_shrink)
             self._running += 1
-            self._must_shrink = usual is not None and sum(each.nbytes for each in inputs) > usual
+            self._must_shrink = usual is not None and sum(array.nbytes for array in inputs) > usual
         try:
             return self._infer(inputs, caller)
         finally:

@@ -17,7 +17,7 @@ from tightrope.runtime import cache
 from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
 from tightrope.runtime.backends.openvino.engine import cause_of, core, has_bf16, ov
 from tightrope.runtime.backends.openvino.inspect import is_ir, names_of
-from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, Recipe, reshape
+from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, CompileRecipe, reshape
 from tightrope.runtime.backends.steps import Feed, Known, Measurement, OptimisedPart, Part, Steps
 from tightrope.runtime.onnx.inspect import inferred_types
 from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes, status_bytes, trim_heap, usable_cores
@@ -100,7 +100,7 @@ class OpenVinoSteps(Steps):
             varies, table_bytes = graph.is_dynamic(), _table_bytes(graph)
         del graph
 
-        recipe = Recipe(self._precision(), self._streams, shapes)
+        recipe = CompileRecipe(self._precision(), self._streams, shapes)
         model = CompiledModel(source, recipe, 1, self.job.settings.options, THREAD_HEAP_BYTES)
         taken = _open_and_run(model, feed.arrays if feed else None, self._streams)
         self._engine_bytes = max(self._engine_bytes, resident_bytes() - self._started_bytes)

@@ -29,6 +29,7 @@ TRIVIAL_MODEL = bytes.fromhex(
 
 @cache
 def ort() -> Any:
+    """Import onnxruntime, with its telemetry off."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
@@ -43,6 +44,7 @@ def _severity() -> int:
 
 
 def session_options(optimize: str, threads: int, entries: Mapping[str, Any]) -> Any:
+    """Give options for a session that keeps no memory between runs. `entries` are a model's `options`."""
     options = ort().SessionOptions()
     options.graph_optimization_level = getattr(ort().GraphOptimizationLevel, _LEVELS[optimize])
     options.intra_op_num_threads = threads
@@ -66,7 +68,7 @@ def session_options(optimize: str, threads: int, entries: Mapping[str, Any]) -> 
 
 
 def saving_options(optimize: str, entries: Mapping[str, Any], model_file: Path, weights_name: str) -> Any:
-    """For a session that writes its optimised graph to `model_file`, and the weights beside that."""
+    """Give options for a session that writes its optimised graph to `model_file`, and the weights beside that."""
     beside = {"session.optimized_model_external_initializers_file_name": weights_name}
     options = session_options(optimize, 1, {**entries, **beside})
     options.optimized_model_filepath = str(model_file)
@@ -74,10 +76,12 @@ def saving_options(optimize: str, entries: Mapping[str, Any], model_file: Path, 
 
 
 def cpu_session(model: str | bytes, options: Any) -> Any:
+    """Open a session on the CPU, from a path or from bytes."""
     return ort().InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
 
 
 def run_options() -> Any:
+    """Give options for a run that logs nothing, since its errors arrive as exceptions."""
     options = ort().RunOptions()
     options.log_severity_level = _FATAL_ONLY
     return options

@@ -19,8 +19,8 @@ from tightrope.runtime.backends.identity import cpu_identity
 from tightrope.runtime.backends.worker.driver import Description, Footprint, Port, Spec
 from tightrope.runtime.backends.worker.library import find_library
 from tightrope.runtime.backends.worker.link import WorkerLink
-from tightrope.runtime.backends.worker.measure import facts_of, try_out
-from tightrope.runtime.backends.worker.running import Connection, DriverModel
+from tightrope.runtime.backends.worker.measure import facts_from, measure_in_worker
+from tightrope.runtime.backends.worker.running import DriverConnection, DriverModel
 from tightrope.runtime.memo import Memo
 from tightrope.runtime.system.memory import usable_cores
 from tightrope.schemas.errors import EngineError, PipelineError
@@ -32,7 +32,7 @@ from tightrope.schemas.validation import problems_from
 from tightrope.schemas.values import Array
 
 T = TypeVar("T")
-_WISHES = ("prefer_fp32", "prefer_fp16", "fastest")
+_PREFERENCES = ("prefer_fp32", "prefer_fp16", "fastest")
 
 
 class DriverBackend(Backend):
@@ -41,14 +41,14 @@ class DriverBackend(Backend):
     needs_child = False
 
     driver: ClassVar[str]
-    """The `Driver`, as module:Class."""
+    """It names the `Driver`, as module:Class."""
     library: ClassVar[str]
-    """The engine's own module."""
+    """It names the engine's own module."""
     install: ClassVar[str] = ""
-    """How to get that, as the end of a sentence."""
+    """It says how to get that module, as the end of a sentence."""
     device_kinds: ClassVar[tuple[str, ...]] = ("cpu",)
     options: ClassVar[type[BaseModel] | None] = None
-    """Checks a model's `options`. Fields that are `Path`s are relative to the pipeline."""
+    """It checks a model's `options`. Fields that are `Path`s are relative to the pipeline."""
     packs_models: ClassVar[bool] = False
     """Whether a file is loaded once, for all its entries."""
     python: ClassVar[str | None] = None
@@ -59,11 +59,11 @@ class DriverBackend(Backend):
             choices = " or ".join(kind if kind == "cpu" else f"{kind}:N" for kind in self.device_kinds)
             raise EngineError(f"{self.library} has no device {device!r}; use {choices}")
         super().__init__(device)
-        self._connection = Connection(self.driver, self.python, device)
+        self._connection = DriverConnection(self.driver, self.python, device)
 
     @classmethod
     def under(cls, python: str) -> type[DriverBackend]:
-        """The same engine, in a worker under that interpreter."""
+        """Give the same engine, run in a worker under that interpreter."""
         return _under(cls, python)
 
     @property
@@ -71,13 +71,14 @@ class DriverBackend(Backend):
         return HOST
 
     def precisions(self) -> Mapping[str, str | None]:
-        """Those that this device has, each in the engine's own spelling."""
+        """Give the precisions that this device has, each with the engine's own spelling of it."""
         return {"original": None}
 
     @classmethod
     def devices(cls) -> list[Device]:
         cls._find_library()
-        if (kind := cls.device_kinds[0]) == "cpu":
+        kind = cls.device_kinds[0]
+        if kind == "cpu":
             return [Device("cpu")]
         return [Device(f"{kind}:{index}") for index in range(_count_devices(cls.driver, cls.python))]
 
@@ -99,13 +100,15 @@ class DriverBackend(Backend):
 
     @contextmanager
     def trial_worker(self) -> Iterator[WorkerLink]:
+        """Start a worker for the length of a block, so that whatever the engine keeps goes with it."""
         with closing(WorkerLink(self.driver, self.python)) as link:
             link.call("start", self.device)
             yield link
 
     def spec_of(self, file: ModelFile, settings: Settings) -> Spec:
+        """Describe a model to the driver, or raise EngineError if the device lacks its precision."""
         modes = self.precisions()
-        if settings.precision not in (*modes, *_WISHES):
+        if settings.precision not in (*modes, *_PREFERENCES):
             raise EngineError(
                 f"{self.library} cannot run {file.label} in {settings.precision} on {self.device}; "
                 f"use {' or '.join(modes)}"
@@ -123,7 +126,8 @@ class DriverBackend(Backend):
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
-        return {k: str(v) if isinstance(v, Path) else v for k, v in cls._parsed(options, folder).items()}
+        parsed = cls._parsed(options, folder)
+        return {name: str(value) if isinstance(value, Path) else value for name, value in parsed.items()}
 
     @classmethod
     def _parsed(cls, given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -132,7 +136,9 @@ class DriverBackend(Backend):
         try:
             options = cls.options.model_validate(given).model_dump(exclude_none=True)
         except ValidationError as error:
-            problems = (replace(each, path=("options", *each.path)) for each in problems_from(error, cls.options))
+            problems = (
+                replace(problem, path=("options", *problem.path)) for problem in problems_from(error, cls.options)
+            )
             raise PipelineError(*problems) from None
         for name, value in options.items():
             if isinstance(value, Path):
@@ -142,9 +148,9 @@ class DriverBackend(Backend):
         return options
 
     def key_of(self, file: ModelFile, settings: Settings, *more: object) -> str:
-        """Changes with the model, the files that its options name, its settings or the engine."""
-        named = [each for each in self._parsed(settings.options, Path()).values() if isinstance(each, Path)]
-        stamps = [cache.stamp_of(each) for each in named]
+        """Give a key that changes with the model, the files that its options name, its settings or the engine."""
+        named = [value for value in self._parsed(settings.options, Path()).values() if isinstance(value, Path)]
+        stamps = [cache.stamp_of(path) for path in named]
         return cache.key_of(_content_key(file), stamps, file.entry, asdict(settings), self.identity(), *more)
 
     @classmethod
@@ -164,22 +170,26 @@ class DriverBackend(Backend):
                 return cls(device.name)._inspect(file, replace(settings, device=device.name))
             except EngineError as error:
                 failures.append(error)
-        raise failures[0] if failures else EngineError(f"{cls.library} finds no device here to load {file.label} on")
+        if failures:
+            raise failures[0]
+        raise EngineError(f"{cls.library} finds no device here to load {file.label} on")
 
     def _inspect(self, file: ModelFile, settings: Settings) -> Inspection:
         def describe() -> Inspection:
             spec = self.spec_of(file, settings)
-            with _blaming(file), self.trial_worker() as link:
+            with _naming_in_errors(file), self.trial_worker() as link:
                 found: Description = link.call("ask_session", link.call("load", spec), "describe")
             if file.entry and not found.entries:
                 raise PipelineError(f"{file.label} holds one model, so it needs no `entry`")
-            inputs, outputs = ({name: _type_of(port) for name, port in side.items()} for side in found[:2])
+            inputs = {name: _type_of(port) for name, port in found.inputs.items()}
+            outputs = {name: _type_of(port) for name, port in found.outputs.items()}
             return Inspection(Signature(inputs, outputs, spec.nbytes, entries=tuple(found.entries)))
 
         return _remembered(Memo("signatures", self.key_of(file, settings), file.label, Inspection), file, describe)
 
     @classmethod
     def prepare(cls, job: Job) -> ModelFacts:
+        """Measure the whole model in a worker. Drivers neither cut nor optimise, so no other step applies."""
         backend = cls(job.settings.device)
         key = backend.key_of(job.file, job.settings, {name: asdict(probe) for name, probe in job.probes.items()})
         return _remembered(Memo("models", key, job.file.label, ModelFacts), job.file, lambda: backend._measure(job))
@@ -187,18 +197,18 @@ class DriverBackend(Backend):
     def _measure(self, job: Job) -> ModelFacts:
         file, settings = job.file, job.settings
         spec = self.spec_of(file, settings)
-        with _blaming(file), self.trial_worker() as link:
-            trial = try_out(link, spec, job.probes, self.place == HOST)
+        with _naming_in_errors(file), self.trial_worker() as link:
+            trial = measure_in_worker(link, spec, job.probes, self.place == HOST)
         footprint = None
         if self.place != HOST:
             footprint = trial.footprint or Footprint(spec.nbytes, note="its device memory is taken as its file's size")
         key = _content_key(file) if self.packs_models else self.key_of(file, settings)
-        facts = facts_of(trial, key, job.probes, footprint, self.python is not None)
+        facts = facts_from(trial, key, job.probes, footprint, self.python is not None)
         declared = map(_type_of, trial.description.outputs.values())
         recipe = {
             "footprint": footprint and list(footprint),
             "work": [facts.work_bytes, facts.probe_bytes],
-            "sure_bytes": sum(each.nbytes for each in declared if each.is_concrete),
+            "sure_bytes": sum(kind.nbytes for kind in declared if kind.is_concrete),
             "selection": [spec.entry, spec.options] if self.packs_models else None,
         }
         facts = replace(facts, segments=(replace(facts.segments[0], recipe=recipe),))
@@ -219,20 +229,20 @@ class DriverBackend(Backend):
 
     def grant(self, nbytes: int) -> None:
         models = self._connection.models
-        footprints = [each.footprint for each in models if each.footprint]
-        self._connection.tell("grant", nbytes, [each.spec._replace(data=None) for each in models], footprints)
+        footprints = [model.footprint for model in models if model.footprint]
+        self._connection.tell("grant", nbytes, [model.spec._replace(data=None) for model in models], footprints)
 
     def resize_work(self, nbytes: int) -> None:
         with self._connection.turn:
             if nbytes < self._connection.work_bytes:
-                self._connection.shed()
+                self._connection.unload_oversized()
             self._connection.work_bytes = nbytes
             self._connection.tell("resize_work", nbytes)
 
     def release_work(self) -> None:
         if self._connection.turn.acquire(blocking=False):
             try:
-                self._connection.shed()
+                self._connection.unload_oversized()
             finally:
                 self._connection.turn.release()
 
@@ -262,11 +272,13 @@ def _content_key(file: ModelFile) -> str:
 
 
 def _remembered(memo: Memo[T], file: ModelFile, compute: Callable[[], T]) -> T:
-    return compute() if file.data is not None else memo.read() or memo.keep(compute())
+    if file.data is not None:
+        return compute()
+    return memo.read() or memo.keep(compute())
 
 
 @contextmanager
-def _blaming(file: ModelFile) -> Iterator[None]:
+def _naming_in_errors(file: ModelFile) -> Iterator[None]:
     try:
         yield
     except EngineError as error:

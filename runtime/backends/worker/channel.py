@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 
 
 class Channel:
-    """Arrays that are received are views, good until the next request is sent."""
+    """One end of the link. Arrays that are received are views, good until the next request is sent."""
 
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes], shared: int) -> None:
         self._incoming = incoming
@@ -59,7 +59,7 @@ class Channel:
             self._mapping = mmap.mmap(self._shared, size)
         return np.ndarray(shape, dtype, self._mapping, offset)
 
-    def shed(self) -> None:
+    def release_pages(self) -> None:
         """Free the shared pages, on both sides."""
         size = os.fstat(self._shared).st_size
         os.ftruncate(self._shared, 0)

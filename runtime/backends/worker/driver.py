@@ -15,7 +15,7 @@ import numpy as np
 
 
 class DriverError(Exception):
-    """Its message reaches the user as an EngineError."""
+    """A driver raises this, and its message reaches the user as an EngineError."""
 
 
 class Spec(NamedTuple):
@@ -46,6 +46,8 @@ class Port(NamedTuple):
 
 
 class Description(NamedTuple):
+    """A loaded model's inputs and outputs, by name."""
+
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     entries: Sequence[str] = ()  # The models in a packed file.
@@ -62,6 +64,8 @@ class Footprint(NamedTuple):
 
 
 class DeviceTensor(ABC):
+    """A tensor in a device's own memory."""
+
     def __init__(self, dtype: str, shape: Sequence[int]) -> None:
         self.dtype = dtype
         self.shape = tuple(shape)
@@ -71,26 +75,33 @@ class DeviceTensor(ABC):
         return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
 
     @abstractmethod
-    def download(self) -> Any: ...
+    def download(self) -> Any:
+        """Copy it into a numpy array."""
 
     @abstractmethod
-    def free(self) -> None: ...
+    def free(self) -> None:
+        """Give its memory back to the device."""
 
 
 class Session(ABC):
     """A loaded model."""
 
     @abstractmethod
-    def describe(self) -> Description: ...
+    def describe(self) -> Description:
+        """Give the model's inputs and outputs."""
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Arrays by name, or device tensors. Inputs may not be kept. Output arrays need last only to the next run."""
+        """Take and give arrays or device tensors, by name.
+
+        Inputs may not be kept. Output arrays need last only until the next run.
+        """
 
     def select(self, entry: str | None, options: Mapping[str, Any]) -> None:  # noqa: B027
-        """Before each run of a packed file: which of its models is meant."""
+        """Choose which model of a packed file is meant. This is called before each run."""
 
     def footprint(self) -> Footprint | None:
+        """Give what the model takes on its device, or None if the engine cannot tell."""
         return None
 
     def close(self) -> None:  # noqa: B027
@@ -112,21 +123,22 @@ class Driver(ABC):
         return 1
 
     def memory_bytes(self) -> int | None:
-        """What the device has free for us, if it can tell."""
+        """Give the bytes that the device has free for us, if it can tell."""
         return None
 
     @abstractmethod
     def load(self, spec: Spec) -> Session:
-        """A load that fails must leave nothing behind."""
+        """Load a model. A load that fails must leave nothing behind."""
 
     def upload(self, array: Any) -> DeviceTensor:
+        """Copy an array to the device."""
         raise DriverError(f"{self.device} keeps no tensors of its own")
 
     def grant(self, nbytes: int, specs: Sequence[Spec], footprints: Sequence[Footprint]) -> None:  # noqa: B027
-        """The models that may be loaded from now on, and the most that the plan puts on the device."""
+        """Take note of the most that the plan puts on the device, and of the models that may now be loaded."""
 
     def resize_work(self, nbytes: int) -> None:  # noqa: B027
-        """The part of the grant that is for work memory."""
+        """Take note of the part of the grant that is for work memory."""
 
     def close(self) -> None:  # noqa: B027
-        """Its sessions are closed and its tensors freed."""
+        """Let go of the device. Its sessions are already closed, and its tensors freed."""

@@ -1,4 +1,4 @@
-"""Finding an interpreter, and an engine's module under it, without importing that."""
+"""Finds an interpreter, and an engine's module under it, without importing that module."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _FIND_SECONDS = 30
 
 
 def find_interpreter(python: str, folder: Path) -> str:
-    """A bare name is looked up on the PATH. Links are not followed, as a virtual environment's interpreter is one."""
+    """Give an interpreter's full path. A bare name is looked up on the PATH.
+
+    Links are not followed, since a virtual environment's interpreter is one.
+    """
     found = shutil.which(str(folder / Path(python).expanduser()) if "/" in python else python)
     if found is None:
         raise PipelineError(f"`python` is {python}, which is not a program; name an interpreter, as in env/bin/python")
@@ -28,6 +31,7 @@ def find_interpreter(python: str, folder: Path) -> str:
 
 
 def find_library(module: str, python: str | None) -> Path | None:
+    """Give the file of a module under that interpreter, or under this one. It is None if the module is missing."""
     if python:
         return _find_under(python, module)
     spec = find_spec(module)

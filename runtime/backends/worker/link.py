@@ -1,4 +1,4 @@
-"""The way to a driver's station: a plain call, or a message to a worker. One call at a time."""
+"""The way to a driver's sessions: a plain call, or a message to a worker. It carries one call at a time."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _WORKER_HEAP = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_TRIM_THRESHOLD_": "1
 
 
 class Link(ABC):
+    """A link calls the methods of a `DriverSessions`, wherever that is."""
+
     def __init__(self) -> None:
         self.dead: deque[int] = deque()  # Tensors to free. Any thread may add to it, holding any lock.
 
@@ -36,6 +38,7 @@ class Link(ABC):
         return True
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Call the method of that name, or raise EngineError with what went wrong."""
         failure, result = self._exchange([self.dead.popleft() for _ in range(len(self.dead))], method, arguments)
         if failure is not None:
             raise EngineError(failure)
@@ -49,21 +52,25 @@ class Link(ABC):
 
 
 class LocalLink(Link):
+    """A link to a driver in this process."""
+
     def __init__(self, driver: str) -> None:
         super().__init__()
-        self._station = DriverSessions(pkgutil.resolve_name(driver))
+        self._sessions = DriverSessions(pkgutil.resolve_name(driver))
 
     def _exchange(self, dead: Sequence[int], method: str, arguments: Sequence[Any]) -> tuple[str | None, Any]:
-        return self._station.serve(dead, method, arguments)
+        return self._sessions.serve(dead, method, arguments)
 
 
 def environment_for(python: str | None) -> dict[str, str]:
-    """With no interpreter named, the worker stands in for this process, so it gets our modules and our heap's ways."""
+    """Give a worker's environment. With no interpreter named it stands in for this process, and gets our modules."""
     own = _WORKER_HEAP if python else {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return os.environ | {"OPENBLAS_NUM_THREADS": "1"} | own
 
 
 class WorkerLink(Link):
+    """A link to a driver in a worker process, which it starts."""
+
     def __init__(self, driver: str, python: str | None) -> None:
         super().__init__()
         if not LINUX:
@@ -75,7 +82,8 @@ class WorkerLink(Link):
         self._python = python or sys.executable
         with ExitStack() as held:
             self._log = held.enter_context(tempfile.TemporaryFile("a+b"))
-            shared, (lifeline, ours) = os.memfd_create("tightrope"), os.pipe()
+            shared = os.memfd_create("tightrope")
+            lifeline, ours = os.pipe()
             for descriptor in (shared, lifeline, ours):
                 held.callback(os.close, descriptor)
             script = Path(__file__).with_name("main.py")
@@ -112,20 +120,22 @@ class WorkerLink(Link):
             self.kill()
             status = self._process.returncode
             cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-            return f"the worker under {self._python} ended with {cause}{self._last_words()}", None
+            return f"the worker under {self._python} ended with {cause}{self._end_of_log()}", None
         except BaseException:
             self.kill()  # Its reply would be taken for the next call's.
             raise
         if failure is not None:
-            failure += self._last_words()
+            failure += self._end_of_log()
         self._log.truncate(0)
         return failure, result
 
-    def _last_words(self) -> str:
-        """Some engines give a cause only in their log."""
+    def _end_of_log(self) -> str:
+        """Give the end of the worker's log, since some engines give a cause only there."""
         size = os.fstat(self._log.fileno()).st_size
         lines = os.pread(self._log.fileno(), _LOG_BYTES, max(0, size - _LOG_BYTES)).decode(errors="replace").split("\n")
-        telling = [line for line in lines if "[ERROR]" in line][:_LOG_LINES] or [*filter(None, lines)][-_LOG_LINES:]
+        telling = [line for line in lines if "[ERROR]" in line][:_LOG_LINES]
+        if not telling:
+            telling = [line for line in lines if line][-_LOG_LINES:]
         return "".join(f"\n  {line.strip()}" for line in telling)
 
     def close(self) -> None:

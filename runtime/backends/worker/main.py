@@ -22,10 +22,10 @@ def _die_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _borrow_package() -> None:
+def _import_from_parent() -> None:
     """Make the parent's copy of the drivers importable, and nothing else of its environment."""
     here = Path(__file__).parent
-    sys.path[:] = [each for each in sys.path if Path(each).resolve() != here.resolve()]
+    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != here.resolve()]
     for name, folders in (("tightrope", []), ("tightrope.runtime", [str(here.parents[1])])):
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = folders
@@ -41,20 +41,21 @@ def _driver_class(file: str, name: str) -> Any:
 
 def _serve(file: str, name: str, shared: str, lifeline: str) -> None:
     _die_with_parent(int(lifeline))
-    _borrow_package()
+    _import_from_parent()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Engines print.
     from tightrope.runtime.backends.worker.channel import Channel
     from tightrope.runtime.backends.worker.sessions import DriverSessions
 
-    channel, station = Channel(sys.stdin.buffer, replies, int(shared)), DriverSessions(_driver_class(file, name))
+    channel = Channel(sys.stdin.buffer, replies, int(shared))
+    sessions = DriverSessions(_driver_class(file, name))
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while True:
         try:
             dead, method, arguments = channel.receive()
         except EOFError:
             return
-        reply = station.serve(dead, method, arguments)
+        reply = sessions.serve(dead, method, arguments)
         del arguments
         if trim and method in _TRIMS_AFTER:
             trim(0)

@@ -1,4 +1,4 @@
-"""A model's facts, from loading and running it in a worker of its own."""
+"""Finds a model's facts by loading and running it in a worker of its own."""
 
 from __future__ import annotations
 
@@ -39,74 +39,77 @@ def _read(pid: int) -> _Reading:
 
 
 @dataclass(slots=True)
-class Trial:
-    """Host memory is the most seen in any round."""
+class WorkerRun:
+    """What was seen of a worker as it loaded and ran a model. Each size is the most seen in any round."""
 
     description: Description = field(default_factory=lambda: Description({}, {}))
     footprint: Footprint | None = None
     outputs: dict[str, TensorType] = field(default_factory=dict)
     failure: str = ""
     seconds: float = 0.0
-    started: int = 0
-    idle: int = 0
-    held: int = 0
-    opening: int = 0
-    running: int = 0
+    started: int = 0  # The worker's bytes before any model.
+    idle: int = 0  # Its bytes once the model was unloaded.
+    held: int = 0  # What the loaded model added.
+    opening: int = 0  # What loading took besides, for a moment.
+    running: int = 0  # What a run took besides.
 
 
-def try_out(link: WorkerLink, spec: Spec, probes: Mapping[str, Probe], on_host: bool) -> Trial:
+def measure_in_worker(link: WorkerLink, spec: Spec, probes: Mapping[str, Probe], on_host: bool) -> WorkerRun:
+    """Load, run and unload the model, reading the worker's memory between those steps."""
     feed, started = example_inputs(probes), _read(link.pid)
-    trial = Trial(started=started.private)
+    seen = WorkerRun(started=started.private)
     for _ in range(_ROUNDS if on_host else 1):
         session = link.call("load", spec)
         loaded = _read(link.pid)
-        trial.description = link.call("ask_session", session, "describe")
-        names = list(trial.description.outputs)
+        seen.description = link.call("ask_session", session, "describe")
+        names = list(seen.description.outputs)
         _read(link.pid)
         try:
             began = time.perf_counter()
             outputs = link.call("run", session, feed, names, False)
-            trial.seconds = time.perf_counter() - began
-            trial.outputs = {n: TensorType(each.dtype.name, each.shape) for n, each in zip(names, outputs, strict=True)}
+            seen.seconds = time.perf_counter() - began
+            seen.outputs = {
+                name: TensorType(array.dtype.name, array.shape) for name, array in zip(names, outputs, strict=True)
+            }
         except EngineError as error:
             if not link.is_alive:
                 raise
-            trial.failure = str(error).partition("\n")[0]
+            seen.failure = str(error).partition("\n")[0]
         ran = _read(link.pid)
-        trial.footprint = link.call("ask_session", session, "footprint")
+        seen.footprint = link.call("ask_session", session, "footprint")
         link.call("unload", session)
-        link.channel.shed()
+        link.channel.release_pages()
         idle = _read(link.pid)
         # Heap that an engine keeps after unloading may be kept for each model, so it counts with the weights too.
         held = max(loaded.private, ran.private) - idle.private + max(0, idle.heap - started.heap)
-        trial.held, trial.idle = max(trial.held, held), max(trial.idle, idle.private)
-        trial.opening = max(trial.opening, loaded.peak - loaded.private)
-        trial.running = max(trial.running, ran.peak - max(loaded.private, idle.private))
-    return trial
+        seen.held, seen.idle = max(seen.held, held), max(seen.idle, idle.private)
+        seen.opening = max(seen.opening, loaded.peak - loaded.private)
+        seen.running = max(seen.running, ran.peak - max(loaded.private, idle.private))
+    return seen
 
 
-def facts_of(
-    trial: Trial, key: str, probes: Mapping[str, Probe], footprint: Footprint | None, in_worker: bool
+def facts_from(
+    seen: WorkerRun, key: str, probes: Mapping[str, Probe], footprint: Footprint | None, in_worker: bool
 ) -> ModelFacts:
-    """`footprint` is None for a model on the host."""
+    """Turn what was seen into facts. `footprint` is None for a model on the host."""
     fed = sum(probe.type.nbytes for probe in probes.values())
-    made = sum(each.nbytes for each in trial.outputs.values())
+    made = sum(kind.nbytes for kind in seen.outputs.values())
     # Shared pages are resident in both processes. The worker's side is in what was measured.
-    running = trial.running * 9 // 8 + _SESSION_BYTES + (fed + made if in_worker else 0)
-    held = trial.held + trial.held // 32 + _SESSION_BYTES
-    engine = trial.idle + _HEADROOM_BYTES if in_worker else max(0, trial.idle - trial.started)
-    own_code = min(_OWN_CODE_BYTES, max(0, trial.idle - trial.started))
+    running = seen.running * 9 // 8 + _SESSION_BYTES + (fed + made if in_worker else 0)
+    held = seen.held + seen.held // 32 + _SESSION_BYTES
+    engine = seen.idle + _HEADROOM_BYTES if in_worker else max(0, seen.idle - seen.started)
+    own_code = min(_OWN_CODE_BYTES, max(0, seen.idle - seen.started))
     note = footprint.note if footprint else ""
-    if footprint is None and trial.failure:
-        note = guess_note(trial.failure)
+    if footprint is None and seen.failure:
+        note = guess_note(seen.failure)
         running = max(running, _UNMEASURED_WORK)
     segment = Segment(
         key,
-        tuple(trial.description.inputs),
-        tuple(trial.description.outputs),
+        tuple(seen.description.inputs),
+        tuple(seen.description.outputs),
         weight_bytes=footprint.weight_bytes if footprint else held,
         fixed_bytes=own_code + (held if footprint else 0),
-        open_bytes=trial.opening * 9 // 8 + MiB,
+        open_bytes=seen.opening * 9 // 8 + MiB,
         scratch_bytes=footprint.scratch_bytes if footprint else 0,
         carry_bytes=made,
         cached=False,
@@ -115,8 +118,8 @@ def facts_of(
         (segment,),
         work_bytes=footprint.work_bytes if footprint else running,
         probe_bytes=0 if footprint and footprint.is_fixed else fed,
-        outputs=trial.outputs,
+        outputs=seen.outputs,
         engine_bytes=engine + (running if footprint else 0),
-        seconds=trial.seconds,
+        seconds=seen.seconds,
         notes=(note,) if note else (),
     )

@@ -22,8 +22,8 @@ _CANCEL_SECONDS = 1.0  # A run that ends within this is cheaper to wait for than
 _log = logging.getLogger("tightrope")
 
 
-class Tensor(Typed):
-    """On a device. It is freed before the driver's next call after the last reference to it goes."""
+class DriverTensor(Typed):
+    """A tensor on a device. It is freed before the driver's next call after the last reference to it goes."""
 
     __slots__ = ("_handle", "_link")
 
@@ -36,6 +36,7 @@ class Tensor(Typed):
         return TensorType(self._handle.dtype, self._handle.shape)
 
     def handle_in(self, link: Link) -> Handle:
+        """Give the driver's name for it, or raise EngineError if `link` is to a worker that has since restarted."""
         if link is not self._link:
             raise EngineError("this tensor was lost with the worker that held it")
         return self._handle
@@ -44,13 +45,18 @@ class Tensor(Typed):
         self._link.dead.append(self._handle.number)
 
 
-class Connection:
-    """Runs go in turn. The pool unloads under its own lock, so nothing calls the executor while holding `calling`."""
+class DriverConnection:
+    """Keeps one backend's link, and lets its runs go in turn.
+
+    The pool unloads under its own lock, so nothing calls the executor while holding `calling`.
+    """
 
     def __init__(self, driver: str, python: str | None, device: str) -> None:
-        self._driver, self._python, self._device = driver, python, device
+        self._driver = driver
+        self._python = python
+        self._device = device
         self._link: Link | None = None
-        self._standing: dict[str, tuple[Any, ...]] = {}  # What a driver must be told again when it restarts.
+        self._to_repeat: dict[str, tuple[Any, ...]] = {}  # What a driver must be told again when it restarts.
         self.turn = threading.Lock()  # Held for as long as arrays from the driver are in use.
         self.calling = threading.RLock()
         self.models: list[DriverModel] = []
@@ -58,19 +64,20 @@ class Connection:
         self.work_bytes = 0
 
     def live(self) -> Link | None:
-        """Call it holding `calling`."""
+        """Give the link, or None if there is none or its worker has died. Hold `calling`."""
         if self._link and not self._link.is_alive:
             self.close()
         return self._link
 
     @contextmanager
     def link(self) -> Iterator[Link]:
+        """Hold the link for a block, starting the driver first if it is not running."""
         with self.calling:
             if (link := self.live()) is None:
                 link = WorkerLink(self._driver, self._python) if self._python else LocalLink(self._driver)
                 try:
                     link.call("start", self._device)
-                    for method, arguments in self._standing.items():
+                    for method, arguments in self._to_repeat.items():
                         link.call("ask_driver", method, *arguments)
                 except BaseException:
                     with suppress(EngineError):
@@ -83,28 +90,29 @@ class Connection:
                 self.live()
 
     def tell(self, method: str, *arguments: Any) -> None:
+        """Call one of the driver's methods now if it is running, and again whenever it starts."""
         with self.calling:
-            self._standing[method] = arguments
+            self._to_repeat[method] = arguments
             if link := self.live():
                 link.call("ask_driver", method, *arguments)
 
-    def upload(self, array: Array) -> Tensor:
+    def upload(self, array: Array) -> DriverTensor:
         with self.turn, self.link() as link:
-            return Tensor(link, link.call("upload", array))
+            return DriverTensor(link, link.call("upload", array))
 
-    def download(self, tensor: Tensor) -> Array:
+    def download(self, tensor: DriverTensor) -> Array:
         with self.turn, self.link() as link:
             array: Array = link.call("download", tensor.handle_in(link).number)
             return array if array.flags.owndata else array.copy()
 
-    def shed(self, sparing: DriverModel | None = None) -> None:
-        """Engines keep a run's buffers, so unload the models that ran on more than was planned. Hold `turn`."""
+    def unload_oversized(self, sparing: DriverModel | None = None) -> None:
+        """Unload the models that ran on more than was planned, since engines keep a run's buffers. Hold `turn`."""
         with self.calling:
             for model in self.models:
-                if model.swelling and model is not sparing:
+                if model.retained_work_bytes and model is not sparing:
                     model.unload()
             if isinstance(link := self.live(), WorkerLink):
-                link.channel.shed()
+                link.channel.release_pages()
 
     def kill(self) -> None:
         """Stop a worker's call, from another thread. A call in this process cannot be stopped."""
@@ -121,7 +129,9 @@ class Connection:
 
 
 class DriverModel(Model):
-    def __init__(self, connection: Connection, spec: Spec, segment: Segment) -> None:
+    """A whole model, loaded and run by a driver."""
+
+    def __init__(self, connection: DriverConnection, spec: Spec, segment: Segment) -> None:
         self._connection = connection
         self._segment = segment
         self.spec = spec
@@ -131,9 +141,10 @@ class DriverModel(Model):
             connection.models.append(self)
 
     def forget(self) -> None:
+        """Note that its session is gone."""
         self._session: int | None = None
         self.must_open = True
-        self.swelling = 0  # The part of the work block that it has kept for itself.
+        self.retained_work_bytes = 0  # The part of the work block that it has kept for itself.
 
     def load(self) -> None:
         with self._connection.link() as link:
@@ -147,37 +158,41 @@ class DriverModel(Model):
         return self.run_segment(self._segment, inputs, caller)
 
     def run_segment(self, segment: Segment, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
-        connection, on_device = self._connection, any(isinstance(each, Tensor) for each in inputs)
+        connection = self._connection
+        on_device = any(isinstance(tensor, DriverTensor) for tensor in inputs)
         if on_device:
             caller.allow(segment.recipe["sure_bytes"])
         ended = threading.Event()
         with connection.turn:
-            swelling = self._make_way(sum(map(size_of, inputs)))
+            retained_work_bytes = self._make_room(sum(map(size_of, inputs)))
             self.load()
             if not on_device:  # Killing a worker would lose the tensors of other items.
                 caller.on_cancel(lambda: self._stop_unless(ended))
             with connection.link() as link:
                 try:
                     self.load()  # Again, if the worker has died since.
-                    self.swelling = swelling
+                    self.retained_work_bytes = retained_work_bytes
                     if selection := segment.recipe["selection"]:
                         link.call("ask_session", self._session, "select", *selection)
-                    given = [each.handle_in(link) if isinstance(each, Tensor) else each for each in inputs]
+                    given = [
+                        tensor.handle_in(link) if isinstance(tensor, DriverTensor) else tensor for tensor in inputs
+                    ]
                     feed = dict(zip(segment.inputs, given, strict=True))
                     outputs = link.call("run", self._session, feed, segment.outputs, on_device)
                 finally:
                     ended.set()
-            return [Tensor(link, each) for each in outputs] if on_device else caller.copy_out(outputs)
+            return [DriverTensor(link, tensor) for tensor in outputs] if on_device else caller.copy_out(outputs)
 
-    def _make_way(self, fed_bytes: int) -> int:
-        """Gives what this model will keep of the work block after the run."""
+    def _make_room(self, fed_bytes: int) -> int:
+        """Unload others if a large run needs their work memory. Give what this model will keep of it afterwards."""
         if self.footprint:
             return 0
-        connection, (work, probed) = self._connection, self._segment.recipe["work"]
-        need = max(self.swelling, work * fed_bytes // max(1, probed))
-        others = sum(each.swelling for each in connection.models if each is not self)
+        connection = self._connection
+        work, probed = self._segment.recipe["work"]
+        need = max(self.retained_work_bytes, work * fed_bytes // max(1, probed))
+        others = sum(model.retained_work_bytes for model in connection.models if model is not self)
         if others and others + need > connection.work_bytes:
-            connection.shed(sparing=self)
+            connection.unload_oversized(sparing=self)
         return need if need > work else 0
 
     def _stop_unless(self, ended: threading.Event) -> None:

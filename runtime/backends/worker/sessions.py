@@ -11,12 +11,16 @@ from tightrope.runtime.backends.worker.driver import DeviceTensor, Driver, Drive
 
 
 class Handle(NamedTuple):
+    """A tensor that stays with the driver, as its parent knows it."""
+
     number: int
     dtype: str
     shape: tuple[int, ...]
 
 
 class DriverSessions:
+    """Holds a driver, its sessions and its tensors. A link calls these methods by name."""
+
     _driver: Driver
 
     def __init__(self, kind: type[Driver]) -> None:
@@ -26,7 +30,7 @@ class DriverSessions:
         self._numbers = itertools.count()
 
     def serve(self, dead: Sequence[int], method: str, arguments: Sequence[Any]) -> tuple[str | None, Any]:
-        """Free the `dead` tensors, then call. Gives what went wrong, or None and the result."""
+        """Free the `dead` tensors, then call the method. Give what went wrong, or None and the result."""
         try:
             for number in dead:
                 self._tensors.pop(number).free()
@@ -40,6 +44,7 @@ class DriverSessions:
         return self._kind.count_devices()
 
     def start(self, device: str) -> bool:
+        """Reach the device, and say whether the driver keeps tensors there."""
         self._driver = self._kind(device)
         return self._driver.keeps_tensors
 
@@ -58,14 +63,15 @@ class DriverSessions:
         self._sessions.pop(number).close()
 
     def run(self, number: int, inputs: Mapping[str, Any], names: Sequence[str], on_device: bool) -> list[Any]:
-        with ExitStack() as passing:
+        """Give the named outputs, as handles if they are to stay on the device and else as arrays."""
+        with ExitStack() as after_run:
 
             def given(value: Any) -> Any:
                 if isinstance(value, Handle):
                     return self._tensors[value.number]
                 if self._driver.keeps_tensors:
                     value = self._driver.upload(value)
-                    passing.callback(value.free)
+                    after_run.callback(value.free)
                 return value
 
             outputs = self._sessions[number].run({name: given(value) for name, value in inputs.items()})
@@ -73,7 +79,7 @@ class DriverSessions:
                 return [outputs[name] for name in names]
             for name, tensor in outputs.items():
                 if not on_device or name not in names:
-                    passing.callback(tensor.free)
+                    after_run.callback(tensor.free)
             return [self._kept(outputs[name]) if on_device else outputs[name].download() for name in names]
 
     def _kept(self, tensor: DeviceTensor) -> Handle:
@@ -88,7 +94,7 @@ class DriverSessions:
         return self._tensors[number].download()
 
     def close(self) -> None:
-        """Each step is tried, whichever fails."""
+        """Free the tensors, and close the sessions and the driver. Each step is tried, whichever fails."""
         with ExitStack() as steps:
             if hasattr(self, "_driver"):
                 steps.callback(self._driver.close)

@@ -15,10 +15,14 @@ class _Stock(DriverBackend):
 
 
 class OrtInWorker(_Stock):
+    """Runs onnxruntime under another interpreter."""
+
     driver = f"{_DRIVERS}:OrtDriver"
     library = "onnxruntime"
 
 
 class OpenVinoInWorker(_Stock):
+    """Runs OpenVINO under another interpreter."""
+
     driver = f"{_DRIVERS}:OpenVinoDriver"
     library = "openvino"

@@ -16,7 +16,7 @@ _ORT_DTYPES = {"float": "float32", "double": "float64"}
 class _OrtSession(Session):
     def __init__(self, session: Any) -> None:
         self._session = session
-        self._outputs = [each.name for each in session.get_outputs()]
+        self._outputs = [output.name for output in session.get_outputs()]
 
     def describe(self) -> Description:
         def port(value: Any) -> Port:
@@ -26,7 +26,9 @@ class _OrtSession(Session):
             return Port(_ORT_DTYPES.get(dtype, dtype), shape)
 
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        return Description({each.name: port(each) for each in inputs}, {each.name: port(each) for each in outputs})
+        return Description(
+            {value.name: port(value) for value in inputs}, {value.name: port(value) for value in outputs}
+        )
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         arrays = self._session.run(self._outputs, inputs)
@@ -34,6 +36,8 @@ class _OrtSession(Session):
 
 
 class OrtDriver(Driver):
+    """Runs whole ONNX models on the CPU, with no memory kept between runs."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -57,18 +61,24 @@ class _OpenVinoSession(Session):
     def describe(self) -> Description:
         def port(value: Any) -> Port:
             axes = value.get_partial_shape()
-            shape = None if axes.rank.is_dynamic else [each.get_length() if each.is_static else -1 for each in axes]
+            shape = None
+            if not axes.rank.is_dynamic:
+                shape = [axis.get_length() if axis.is_static else -1 for axis in axes]
             return Port(value.get_element_type().to_dtype().name, shape)
 
         inputs, outputs = self._compiled.inputs, self._compiled.outputs
-        return Description({e.any_name: port(e) for e in inputs}, {e.any_name: port(e) for e in outputs})
+        return Description(
+            {value.any_name: port(value) for value in inputs}, {value.any_name: port(value) for value in outputs}
+        )
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         results = self._request.infer(dict(inputs))
-        return {each.any_name: results[each] for each in self._compiled.outputs}
+        return {output.any_name: results[output] for output in self._compiled.outputs}
 
 
 class OpenVinoDriver(Driver):
+    """Runs whole models on the CPU, in 32 bits."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         # Importing openvino also imports its converter where it can, and that reports usage over the network.

@@ -16,6 +16,7 @@ _MADV_POPULATE_READ = 22  # Linux 5.14. Where it is refused, the pages come in a
 
 
 def can_drop_pages() -> bool:
+    """Say whether this system lets us find a session's mappings and drop their pages."""
     return LINUX and Path("/proc/self/maps").exists()
 
 
@@ -30,13 +31,14 @@ def _range_in(line: bytes) -> tuple[int, int]:
 
 
 def mapped_ranges(weights: Path) -> Ranges:
+    """Give the addresses at which this process has mapped the file."""
     ending = _ending(weights)
     with Path("/proc/self/maps").open("rb") as lines:
         return [_range_in(line) for line in lines if line.endswith(ending)]
 
 
 def without(ranges: Ranges, others: Ranges) -> Iterator[tuple[int, int]]:
-    """The kernel joins neighbouring mappings, so a range may be partly another session's."""
+    """Give the parts of `ranges` that are not in `others`. The kernel joins neighbouring sessions' mappings."""
     for start, end in ranges:
         for other_start, other_end in others:
             if other_start < end and start < other_end:
@@ -48,7 +50,7 @@ def without(ranges: Ranges, others: Ranges) -> Iterator[tuple[int, int]]:
 
 
 def written_bytes(weights: Path) -> int:
-    """How much of the mapping differs from the file. Dropping such pages would lose what was written."""
+    """Give how much of the mapping differs from the file. Dropping such pages would lose what was written."""
     total, ours, ending = 0, False, _ending(weights)
     with Path("/proc/self/smaps").open("rb") as lines:
         for line in lines:
@@ -60,16 +62,19 @@ def written_bytes(weights: Path) -> int:
 
 
 def populate(ranges: Ranges) -> None:
+    """Make the pages resident."""
     for start, end in ranges:
         libc().madvise(start, end - start, _MADV_POPULATE_READ)
 
 
 def drop(ranges: Ranges) -> None:
+    """Give the pages back. They return from the file when they are next touched."""
     for start, end in ranges:
         libc().madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def read_ahead(ranges: Ranges) -> None:
+    """Start reading the pages into the page cache, without making them resident here."""
     # One call reads no more than the device's read-ahead limit, which can be as low as this.
     step = 128 * KiB
     for start, end in ranges:

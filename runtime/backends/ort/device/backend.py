@@ -11,7 +11,7 @@ from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device, Model
 from tightrope.runtime.backends.identity import package_identity
 from tightrope.runtime.backends.ort.backend import OrtBackend
-from tightrope.runtime.backends.ort.device.connection import Connection, Tensor, connect
+from tightrope.runtime.backends.ort.device.connection import Connection, OrtTensor, connect
 from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
 from tightrope.runtime.backends.ort.device.providers import provider_for
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
@@ -61,7 +61,7 @@ class OrtDeviceBackend(OrtBackend):
         return cache.key_of(super().identity(), self.device, plugin)
 
     def start(self) -> None:
-        self._connection.settle()
+        self._connection.synchronise()
 
     def describe(self) -> Device:
         return self._connection.device
@@ -77,22 +77,22 @@ class OrtDeviceBackend(OrtBackend):
     resize_work, close = Backend.resize_work, Backend.close
 
     def release_work(self) -> None:
-        self._connection.settle()
+        self._connection.synchronise()
 
-    def upload(self, array: Array) -> Tensor:
+    def upload(self, array: Array) -> OrtTensor:
         return self._connection.upload(array)
 
-    def download(self, tensor: Tensor) -> Array:
+    def download(self, tensor: OrtTensor) -> Array:
         return self._connection.download(tensor)
 
-    def empty(self, kind: TensorType) -> Tensor:
+    def empty(self, kind: TensorType) -> OrtTensor:
         return self._connection.empty(kind)
 
-    def copy(self, source: Tensor, target: Tensor) -> None:
+    def copy(self, source: OrtTensor, target: OrtTensor) -> None:
         self._connection.copy(source, target)
 
-    def borrow(self, foreign: Any) -> Tensor | None:
+    def borrow(self, foreign: Any) -> OrtTensor | None:
         return self._connection.borrow(foreign)
 
-    def lend(self, tensor: Tensor) -> Any:
+    def lend(self, tensor: OrtTensor) -> Any:
         return tensor.value if self._provider.has_dlpack else None

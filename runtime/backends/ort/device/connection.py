@@ -24,7 +24,9 @@ _connections: dict[str, Connection] = {}
 _connecting = threading.Lock()
 
 
-class Tensor(Typed):
+class OrtTensor(Typed):
+    """A tensor in a device's memory. It is freed in its turn, when the last reference to it goes."""
+
     __slots__ = ("_turn", "_type", "value")
 
     def __init__(self, value: Any, turn: AbstractContextManager[object]) -> None:
@@ -41,7 +43,7 @@ class Tensor(Typed):
 
 
 class Connection:
-    """One for each device in the process, since onnxruntime has one context for it, set up by its first session."""
+    """The process has one for each device, since onnxruntime has one context for it, set up by its first session."""
 
     def __init__(self, provider: Provider, options: Mapping[str, Any]) -> None:
         self.provider = provider
@@ -59,10 +61,11 @@ class Connection:
             raise
         except Exception as error:
             raise provider.missing(str(error).strip()) from None
-        self._token = self.empty(TensorType("float32", (1,))) if provider.runs_later else None
+        self._marker = self.empty(TensorType("float32", (1,))) if provider.runs_later else None
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
+        """Take a turn on the device, and report a failure as "failed to `what`"."""
         try:
             with self.turn:
                 yield
@@ -71,21 +74,21 @@ class Connection:
         except Exception as error:
             raise EngineError(f"onnxruntime failed to {what} on {self.device.name}: {error}") from None
 
-    def empty(self, kind: TensorType) -> Tensor:
+    def empty(self, kind: TensorType) -> OrtTensor:
         with self.doing(f"allocate {kind}"):
             value = ort().OrtValue.ortvalue_from_shape_and_type(kind.shape, np.dtype(kind.dtype), **self._where)
-            return Tensor(value, self.turn)
+            return OrtTensor(value, self.turn)
 
-    def upload(self, array: Array) -> Tensor:
+    def upload(self, array: Array) -> OrtTensor:
         tensor = self.empty(TensorType(array.dtype.name, array.shape))
         if array.size:
             with self.doing("copy a tensor"):
                 tensor.value.update_inplace(array)
         if array.nbytes >= _WORTH_WAITING_BYTES:
-            self.settle()  # Or the copy that it staged would stay.
+            self.synchronise()  # Or the copy that it staged would stay.
         return tensor
 
-    def download(self, tensor: Tensor) -> Array:
+    def download(self, tensor: OrtTensor) -> Array:
         array = np.empty(plain_shape(tensor.type), np.dtype(tensor.type.dtype))
         with self.doing("read a tensor"):
             if array.size and "memory_info" in self._where:
@@ -94,22 +97,23 @@ class Connection:
                 return np.asarray(tensor.value.numpy())
         return array
 
-    def copy(self, source: Tensor, target: Tensor) -> None:
+    def copy(self, source: OrtTensor, target: OrtTensor) -> None:
         if source.type.nbytes:
             with self.doing("copy a tensor"):
                 target.value.update_inplace(source.value)
 
-    def settle(self) -> None:
+    def synchronise(self) -> None:
         """Wait for the work that is queued, so that what has been let go is really freed."""
-        if self._token:
-            self.download(self._token)
+        if self._marker:
+            self.download(self._marker)
 
-    def borrow(self, foreign: Any) -> Tensor | None:
+    def borrow(self, foreign: Any) -> OrtTensor | None:
+        """Give a tensor that shares the memory of another library's, or None if that is not on this device."""
         if not self.provider.has_dlpack or tuple(foreign.__dlpack_device__()) != (_DLPACK_CUDA, self.provider.index):
             return None
         try:
             # The producer makes that stream wait for its own, and a run begins by waiting for the whole device.
-            return Tensor(ort().OrtValue.from_dlpack(foreign.__dlpack__(stream=_DEFAULT_STREAM)), self.turn)
+            return OrtTensor(ort().OrtValue.from_dlpack(foreign.__dlpack__(stream=_DEFAULT_STREAM)), self.turn)
         except Exception as error:
             raise InputError(f"cannot borrow this tensor, which must be contiguous: {error}") from None
 

@@ -24,10 +24,15 @@ _LIFTABLE = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8, TensorPr
 
 
 def has_halves(model: onnx.ModelProto) -> bool:
-    return any(each.data_type == TensorProto.FLOAT16 for each in model.graph.initializer)
+    """Say whether any of its weights is fp16."""
+    return any(weight.data_type == TensorProto.FLOAT16 for weight in model.graph.initializer)
 
 
 def write(piece: Piece, folder: Path, settings: Settings, *, halve: bool, lift: bool) -> Lifted:
+    """Write the piece into `folder`, converted to fp16 if `halve` is set.
+
+    With `lift`, its large weights become inputs, for us to hold as tensors. Those are what it gives.
+    """
     path = folder / MODEL_FILE
     # Weights that become inputs cannot be folded later. The CPU would widen float16 while it folded them.
     if (lift or halve) and settings.optimize != "none" and not has_halves(piece.model):
@@ -52,7 +57,7 @@ def _write_folded(piece: Piece, folder: Path, settings: Settings) -> None:
 
 
 def _halve(path: Path) -> None:
-    """Its inputs and outputs keep their types."""
+    """Convert the model to fp16 in place. Its inputs and outputs keep their types."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
@@ -68,7 +73,7 @@ def _halve(path: Path) -> None:
 def _lift(path: Path) -> Lifted:
     model, lifted = onnx.load(path, load_external_data=False), Lifted()
     graph = model.graph
-    taken = {each.name for each in (*graph.input, *graph.output)}
+    taken = {value.name for value in (*graph.input, *graph.output)}
     for index, weight in reversed(list(enumerate(graph.initializer))):
         if is_external(weight) and weight.data_type in _LIFTABLE and weight.name not in taken:
             lifted.append((weight.name, FROM_ONNX[weight.data_type], list(weight.dims), offset_of(weight)))
@@ -81,7 +86,10 @@ def _lift(path: Path) -> Lifted:
 def tensorrt_profile(
     inputs: Mapping[str, tuple[str, TensorType]], shapes: Mapping[str, Any], batch: int | None
 ) -> dict[str, str]:
-    """`inputs` gives, by the session's name for each, the model's name and its type. All or none can be bounded."""
+    """Give the options that bound TensorRT's shapes, or none unless every input can be bounded.
+
+    `inputs` gives, by the session's name for each, the model's name and its type.
+    """
     from tightrope.schemas.spec import sizes_of  # It brings pydantic, which the child otherwise does without.
 
     profile: dict[str, list[str]] = {"min": [], "opt": [], "max": []}
@@ -99,4 +107,4 @@ def tensorrt_profile(
         # Plans are made for the largest shape, so that is the one to be fastest at.
         for which, end in (("min", 0), ("opt", -1), ("max", -1)):
             profile[which].append(f"{own}:{'x'.join(str(sizes[end]) for sizes in axes)}")
-    return {f"trt_profile_{which}_shapes": ",".join(each) for which, each in profile.items() if each}
+    return {f"trt_profile_{which}_shapes": ",".join(listed) for which, listed in profile.items() if listed}

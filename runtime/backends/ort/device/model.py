@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.runtime.backends.base import Caller, Model
-from tightrope.runtime.backends.ort.device.connection import Connection, Tensor
+from tightrope.runtime.backends.ort.device.connection import Connection, OrtTensor
 from tightrope.runtime.backends.ort.engine import run_options, session_options
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.system.memory import trim_heap
@@ -25,6 +25,8 @@ from tightrope.schemas.types import TensorType
 
 @dataclass(frozen=True, slots=True)
 class DeviceRecipe:
+    """How a prepared segment is opened on a device."""
+
     options: Mapping[str, Any] = field(default_factory=dict)  # For the precision and shapes. The user's own prevail.
     lifted: Sequence[tuple[str, str, Sequence[int], int]] = ()  # Name, dtype, shape, and offset in the weights file.
     outputs: Sequence[tuple[str, Sequence[int]] | None] = ()  # Dtype and shape, where no input can change them.
@@ -32,6 +34,8 @@ class DeviceRecipe:
 
 
 class DeviceModel(Model):
+    """One segment's session on a device, with the weights that are bound to it as inputs."""
+
     def __init__(
         self, connection: Connection, source: Path | bytes, recipe: DeviceRecipe, settings: Settings, heap_bytes: int
     ) -> None:
@@ -42,13 +46,15 @@ class DeviceModel(Model):
         self._options = {**recipe.options, **settings.options}
         self._heap_bytes = heap_bytes
         self._lock = threading.Lock()
-        self._weights: dict[str, Tensor] = {}
-        self._names: tuple[list[str], list[str]] = ([], [])
-        self._outputs = [each and TensorType(each[0], tuple(each[1])) for each in recipe.outputs]
+        self._weights: dict[str, OrtTensor] = {}
+        self._input_names: list[str] = []
+        self._output_names: list[str] = []
+        self._outputs = [TensorType(fixed[0], tuple(fixed[1])) if fixed else None for fixed in recipe.outputs]
         self.session: Any = None
         self.must_open = True
 
     def session_options(self) -> Any:
+        """Give the options that its session is opened with."""
         return session_options(self._optimize, 1, self._options)
 
     def load(self) -> None:
@@ -60,13 +66,13 @@ class DeviceModel(Model):
                 model = str(source / MODEL_FILE) if isinstance(source, Path) else source
                 self.session = connection.provider.session(model, self.session_options(), self._options)
             self._weights = {name: self._lift(*rest) for name, *rest in self._recipe.lifted}  # type: ignore[arg-type]
-            inputs = [each.name for each in self.session.get_inputs() if each.name not in self._weights]
-            self._names = inputs, [each.name for each in self.session.get_outputs()]
-            connection.settle()
+            self._input_names = [value.name for value in self.session.get_inputs() if value.name not in self._weights]
+            self._output_names = [value.name for value in self.session.get_outputs()]
+            connection.synchronise()
             self.must_open = False
         trim_heap(self._heap_bytes)
 
-    def _lift(self, dtype: str, shape: Sequence[int], offset: int) -> Tensor:
+    def _lift(self, dtype: str, shape: Sequence[int], offset: int) -> OrtTensor:
         assert isinstance(self._source, Path)
         array = np.fromfile(self._source / WEIGHTS_FILE, dtype, math.prod(shape), offset=offset)
         return self._connection.upload(array.reshape(shape))
@@ -74,32 +80,34 @@ class DeviceModel(Model):
     def run(self, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
         options, connection = run_options(), self._connection
         caller.on_cancel(partial(setattr, options, "terminate", True))
-        fed = dict(zip(self._names[0], inputs, strict=True))
+        fed = dict(zip(self._input_names, inputs, strict=True))
         if connection.provider.memory_kind is None:
             with connection.doing("run it"):
-                arrays = self.session.run(self._names[1], fed, options)
+                arrays = self.session.run(self._output_names, fed, options)
             return caller.copy_out(arrays)
         if self._outputs and all(self._outputs):
-            caller.allow(sum(each.nbytes for each in self._outputs if each))
-            outputs = [connection.empty(each) for each in self._outputs if each]
+            caller.allow(sum(kind.nbytes for kind in self._outputs if kind))
+            outputs = [connection.empty(kind) for kind in self._outputs if kind]
             self._run_bound(fed, outputs, options)
             return outputs
         # What a session allocates keeps that session's memory alive, so it is copied, on the device.
         made = self._run_bound(fed, None, options)
-        caller.allow(sum(each.type.nbytes for each in made))
-        outputs = [connection.empty(each.type) for each in made]
+        caller.allow(sum(tensor.type.nbytes for tensor in made))
+        outputs = [connection.empty(tensor.type) for tensor in made]
         for source, target in zip(made, outputs, strict=True):
             connection.copy(source, target)
         return outputs
 
-    def _run_bound(self, fed: Mapping[str, Tensor], outputs: Sequence[Tensor] | None, options: Any) -> list[Tensor]:
+    def _run_bound(
+        self, fed: Mapping[str, OrtTensor], outputs: Sequence[OrtTensor] | None, options: Any
+    ) -> list[OrtTensor]:
         connection, provider = self._connection, self._connection.provider
         with connection.doing("run it"):
             binding = self.session.io_binding()
             try:
                 for name, tensor in (*fed.items(), *self._weights.items()):
                     binding.bind_ortvalue_input(name, tensor.value)
-                for index, name in enumerate(self._names[1]):
+                for index, name in enumerate(self._output_names):
                     if outputs:
                         binding.bind_ortvalue_output(name, outputs[index].value)
                     else:
@@ -107,12 +115,12 @@ class DeviceModel(Model):
                 if not provider.runs_later:
                     binding.synchronize_inputs()
                 self.session.run_with_iobinding(binding, options)
-                connection.settle()  # So that the run's memory is free, and its failure is this item's.
+                connection.synchronise()  # So that the run's memory is free, and its failure is this item's.
                 if outputs:
                     return []
-                if not all(each.is_tensor() and each.element_type() in FROM_ONNX for each in binding.get_outputs()):
+                if not all(value.is_tensor() and value.element_type() in FROM_ONNX for value in binding.get_outputs()):
                     raise EngineError("it gave an output that is not a tensor of numbers")
-                return [Tensor(each, connection.turn) for each in binding.get_outputs()]
+                return [OrtTensor(value, connection.turn) for value in binding.get_outputs()]
             finally:
                 del binding  # While it is still our turn.
 
@@ -127,5 +135,5 @@ class DeviceModel(Model):
             self._weights, self.must_open = {}, True
             if session:
                 self.session = None
-            self._connection.settle()
+            self._connection.synchronise()
         trim_heap(self._heap_bytes)

@@ -32,8 +32,10 @@ def _handle(driver: ctypes.CDLL, index: int) -> ctypes.c_int:
 
 
 def devices() -> list[Device]:
-    count, found = ctypes.c_int(), list[Device]()
-    if not (driver := _driver()) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    """List the CUDA devices. There are none if the driver is missing."""
+    found: list[Device] = []
+    driver, count = _driver(), ctypes.c_int()
+    if not driver or driver.cuDeviceGetCount(ctypes.byref(count)):
         return found
     for index in range(count.value):
         handle, name = _handle(driver, index), ctypes.create_string_buffer(_TEXT_BYTES)
@@ -46,9 +48,14 @@ def devices() -> list[Device]:
 
 
 def used_bytes(index: int) -> int | None:
-    """By all processes. It is asked of NVML, since CUDA answers only once its context has taken its share."""
+    """Give what all processes have taken of a device's memory.
+
+    It is asked of NVML, since CUDA answers only once its context has taken its share.
+    """
     driver, nvml = _driver(), _library("libnvidia-ml.so.1", "nvml.dll", "nvmlInitWithFlags")
-    bus, handle, total_free_used = ctypes.create_string_buffer(_TEXT_BYTES), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
+    bus = ctypes.create_string_buffer(_TEXT_BYTES)
+    handle = ctypes.c_void_p()
+    total_free_used = (ctypes.c_uint64 * 3)()
     if (
         not (driver and nvml)
         or driver.cuDeviceGetPCIBusId(bus, _TEXT_BYTES, _handle(driver, index))

@@ -21,7 +21,7 @@ Chain = list[tuple[str, dict[str, str]]]  # Providers with their options, in the
 
 
 class Provider:
-    """Any provider, by its own name. Nothing is known of its memory, so it takes and gives arrays on the host."""
+    """This stands for any provider that is given by name. It takes and gives arrays on the host."""
 
     memory_kind: str | None = None  # onnxruntime's name for the memory that its tensors stay in.
     has_dlpack = False
@@ -33,19 +33,21 @@ class Provider:
         self.device, self.name, self.index = device, name, index
 
     def chain(self, options: Mapping[str, Any]) -> Chain:
+        """Give the providers that a session is opened with, each with its options."""
         return [(self.name, provider_options(options))]
 
     def precision_options(self, precision: str, options: Mapping[str, Any]) -> dict[str, Any] | None:
-        """What makes the provider compute in this precision by itself, or None if it cannot."""
+        """Give the options that make the provider compute in this precision by itself, or None if it cannot."""
         return {} if precision in ("original", "fp32") else None
 
     def plugin_devices(self, options: Mapping[str, Any]) -> list[Any]:
+        """List the devices that plugins offer for this provider, first loading any that the options name."""
         if LIBRARY in options:
             _register(options[LIBRARY])
-        return [each for each in ort().get_ep_devices() if each.ep_name == self.name and _is_plugin(each)]
+        return [device for device in ort().get_ep_devices() if device.ep_name == self.name and _is_plugin(device)]
 
     def describe(self, options: Mapping[str, Any]) -> Device:
-        """Raises EngineError if it is missing."""
+        """Describe the device, or raise EngineError if it is missing."""
         if plugins := self.plugin_devices(options)[self.index :]:
             hardware = plugins[0].device
             is_software = hardware.type == ort().OrtHardwareDeviceType.CPU
@@ -60,12 +62,15 @@ class Provider:
                 raise self.missing(f"this onnxruntime has no {name}")
 
     def missing(self, cause: str) -> EngineError:
+        """Make the error that says why the device cannot be used, and what would fix that."""
         return EngineError(f"cannot use {self.device}: {cause}; {self.fix}")
 
     def used_bytes(self) -> int | None:
+        """Give how much of the device's memory is taken, if that can be told."""
         return None
 
     def session(self, model: str | bytes, session_options: Any, options: Mapping[str, Any]) -> Any:
+        """Open a session on the device. It never falls back to the CPU."""
         chain, plugins = self.chain(options), self.plugin_devices(options)[self.index : self.index + 1]
         if plugins and len(chain) == 1:
             session_options.add_provider_for_devices(plugins, chain[0][1])
@@ -80,6 +85,8 @@ class Provider:
 
 
 class WebGpu(Provider):
+    """The WebGPU plugin runs on any GPU with a Vulkan, Metal or Direct3D 12 driver."""
+
     memory_kind = "webgpu"
     lifts_weights = True  # The plugin never frees the weights of a session, even once that is closed.
     runs_later = True
@@ -102,6 +109,8 @@ class WebGpu(Provider):
 
 
 class Cuda(Provider):
+    """This runs on an NVIDIA GPU, with TensorRT first if the options ask for it."""
+
     memory_kind = "cuda"
     has_dlpack = True
     fix = "it needs an NVIDIA driver, and onnxruntime-gpu[cuda,cudnn] in place of onnxruntime (see docs/devices.md)"
@@ -139,6 +148,8 @@ class Cuda(Provider):
 
 
 class Cann(Provider):
+    """This runs ONNX models on an Ascend NPU."""
+
     memory_kind = "cann"
     fix = "it needs the CANN toolkit, and onnxruntime-cann in place of onnxruntime (see docs/devices.md)"
 
@@ -169,7 +180,7 @@ def _is_plugin(device: Any) -> bool:
 
 
 def provider_for(device: str) -> Provider:
-    """It imports no engine."""
+    """Give the provider for a device's name, without importing onnxruntime."""
     kind, _, index = device.partition(":")
     if device == "webgpu":
         return WebGpu(device, "WebGpuExecutionProvider")
@@ -183,8 +194,9 @@ def provider_for(device: str) -> Provider:
 
 
 def present_devices() -> list[Device]:
+    """List the CPU and every device that onnxruntime can reach here."""
     ort()
-    names = [each.name for each in nvidia.devices()]
+    names = [device.name for device in nvidia.devices()]
     names += [f"ascend:{index}" for index, _ in enumerate(Path("/dev").glob("davinci[0-9]*"))]
     found = [Device("cpu")]
     for name in (*names, "webgpu"):
