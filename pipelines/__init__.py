@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tightrope.nodes.base import Contract as Contract
+    from tightrope.nodes.base import Lowered as Lowered
     from tightrope.nodes.base import Op as Op
     from tightrope.pipeline import Pipeline as Pipeline
     from tightrope.runtime.build_graph import signature as signature
@@ -34,7 +35,7 @@ _MODULES = {
     "runtime.build_graph": ("signature",),
     "runtime.runtime": ("Runtime",),
     "pipeline": ("Pipeline",),
-    "nodes.base": ("Contract", "Op"),
+    "nodes.base": ("Contract", "Lowered", "Op"),
     "schemas.device_tensor": ("DeviceTensor",),
     "schemas.errors": ("BudgetError", "Busy", "EngineError", "InputError", "PipelineError", "TightropeError"),
     "schemas.spec": ("InputSpec", "ModelSpec", "NodeSpec", "PipelineSpec"),

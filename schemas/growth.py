@@ -24,10 +24,11 @@ class RunSizes:
     scratch_bytes: tuple[int, ...]  # For each segment: what it takes outside the work block.
     carry_bytes: tuple[int, ...]  # For each segment: the tensors that are alive after it.
     output_bytes: Mapping[str, int]  # Empty if the sizes of the outputs are not known.
+    output_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Roughly, where shapes decide them.
 
 
 @dataclass(frozen=True, slots=True)
-class Axis:
+class InputAxis:
     """An axis whose size may differ from one run to the next. It stands for all the axes that must equal it."""
 
     input: str
@@ -71,11 +72,12 @@ def value_of(terms: Sequence[Term], sizes: Sequence[float]) -> float:
 class Growth:
     """A formula for each size of a run. The work is the greatest of its formulas, times a factor, plus a fixed part."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[InputAxis, ...]
     work: tuple[Formula, ...]
     scratch: tuple[Formula, ...]
     carry: tuple[Formula, ...]
     outputs: Mapping[str, Formula] = field(default_factory=dict)
+    output_shapes: Mapping[str, tuple[tuple[Term, ...], ...]] = field(default_factory=dict)  # One for each axis.
     work_factor: float = 1.0
     fixed_work_bytes: int = 0
 
@@ -100,4 +102,9 @@ class Growth:
             tuple(round(formula.at(sizes)) for formula in self.scratch),
             tuple(round(formula.at(sizes)) for formula in self.carry),
             {name: round(formula.at(sizes)) for name, formula in self.outputs.items()},
+            {name: _shape_at(shape, sizes) for name, shape in self.output_shapes.items()},
         )
+
+
+def _shape_at(shape: Sequence[Sequence[Term]], sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(1, round(value_of(terms, sizes))) for terms in shape)

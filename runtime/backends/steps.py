@@ -58,7 +58,7 @@ class OptimisedPart:
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class ProbeFeed:
     """Made-up inputs for one part, and bounds on the work block in which to try them."""
 
     arrays: Sequence[Array]
@@ -129,7 +129,7 @@ class Steps(ABC):
         """Write the part's files into `folder`, which is None for `cache: false`. Give JSON notes on opening them."""
 
     @abstractmethod
-    def measure(self, optimised: OptimisedPart, feed: Feed | None) -> Measurement:
+    def measure(self, optimised: OptimisedPart, feed: ProbeFeed | None) -> Measurement:
         """Open the part, run it if there is a feed, and close it. It may be called again with other feeds."""
 
     @abstractmethod

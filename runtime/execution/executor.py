@@ -14,7 +14,8 @@ from tightrope.runtime.graph.steps import BackendKey, Call, Graph
 from tightrope.runtime.graph.walk import walk
 from tightrope.runtime.memory.manager import MemoryManager
 from tightrope.runtime.memory.reservation import Reservation
-from tightrope.runtime.system.child import children_limited_to
+from tightrope.runtime.planning.refusals import preparing_refusal
+from tightrope.runtime.system.child import ChildOutOfMemory, children_limited_to
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import MiB
 
@@ -51,8 +52,11 @@ class Executor:
             def room() -> int:
                 return reserve_or_pause() or self.memory.room_for_children()
 
-            with children_limited_to(room):
-                yield
+            try:
+                with children_limited_to(room):
+                    yield
+            except ChildOutOfMemory as error:
+                raise preparing_refusal(self.memory.host_capacity, error.doing, error.missing_bytes) from None
 
     def _reserve_beside_pipelines(self, stack: ExitStack) -> int | None:
         """Reserve half of what the loaded pipelines can do without, and give its size, if a child can work in that."""

@@ -9,7 +9,7 @@ from tightrope.nodes.inputs.image import ImageInput
 from tightrope.runtime.graph.parts import NoSuchPart, type_at
 from tightrope.runtime.graph.plan import Sizes
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read
-from tightrope.runtime.graph.walk import StepVisitor
+from tightrope.runtime.graph.walk import StepVisitor, walk
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.facts import ModelFacts, Probe
 from tightrope.schemas.types import TYPICAL_SIDE, UNKNOWN, ImageType, ListType, PhotoType, TensorType, Type
@@ -175,15 +175,25 @@ class _Estimator(StepVisitor):
         estimated = _as_tensor_type(self._type(read))
         certain = estimated if self._is_real else _as_tensor_type(self._type(read, self._graph.types))
         example = port.example(certain, estimated)
+        probe = Probe(example, fixed_axes=self._fixed_axes(step, name, certain))
         if read.path:
-            return Probe(example)
+            return probe
         self._values[read.slot] = max(self._values.get(read.slot, 0), example.nbytes)
         if not certain.is_concrete and port.bounds is None and not port.type.is_concrete:
             self._assumed.setdefault(f"{step.model}.{name}", example)
         constant = self._graph.constants.get(read.slot)
         if constant is None or constant.size > TYPICAL_SIDE:
-            return Probe(example)
+            return probe
         return Probe(example, constant.tolist())
+
+    def _fixed_axes(self, step: Infer, name: str, certain: TensorType) -> tuple[int, ...]:
+        """Give the axes of an input that have one size in every run. Another step may run the model on other sizes."""
+        uses = [other for other in walk(self._graph.steps) if isinstance(other, Infer) and other.model == step.model]
+        port = self._graph.models[step.model].ports[name]
+        fixed = {axis for axis, size in enumerate(port.type.shape or ()) if size}
+        if len(uses) == 1:
+            fixed |= {axis for axis, size in enumerate(certain.shape or ()) if size}
+        return tuple(sorted(fixed - {0} if port.joined else fixed))
 
     def _with_allowed_batch(self, model: str, probes: Probes) -> Probes:
         """A model that takes only some sizes of batch is measured at the smallest of them."""
@@ -196,15 +206,16 @@ class _Estimator(StepVisitor):
 
     def _set_measured_outputs(self, step: Infer, facts: ModelFacts, inputs: Mapping[str, TensorType]) -> None:
         is_the_probe = sum(kind.nbytes for kind in inputs.values()) == facts.probe_bytes
-        output_bytes = facts.sizes_for(inputs).output_bytes
+        sizes = facts.sizes_for(inputs)
         for name, slot in step.outputs.items():
             declared, measured = self._graph.types[slot], facts.outputs.get(name)
             is_fixed = isinstance(declared, TensorType) and declared.is_concrete
             if measured is None or (is_fixed and not is_the_probe):
                 self._set(slot, declared)
             else:
-                self._set(slot, measured)
-                self._values[slot] = output_bytes[name]
+                shape = measured.shape if is_the_probe else sizes.output_shapes.get(name, measured.shape)
+                self._set(slot, TensorType(measured.dtype, shape))
+                self._values[slot] = sizes.output_bytes[name]
 
 
 def _as_tensor_type(kind: Type) -> TensorType:

@@ -34,6 +34,13 @@ def pipelines_refusal(lean: RuntimePlan) -> BudgetError:
     return BudgetError.around_figure(f"{too_little}; the smallest budget that works is ", smallest, place=place)
 
 
+def preparing_refusal(capacity: int, doing: str, missing_bytes: int) -> BudgetError:
+    """Name the budget under which a child process, which was `doing` something, would have had enough memory."""
+    smallest = _with_margin(capacity + missing_bytes, HOST)
+    message = f"{format_size(capacity)} is too little for {doing}: that needs a budget of {format_size(smallest)}"
+    return BudgetError(f"{message}, or `tightrope prepare` beforehand with no budget", smallest)
+
+
 def item_need(plan: Plan, item: Mapping[str, Type], budgets: Mapping[str, Budget], place: str) -> int:
     """Give what an item with inputs of these types needs when it is alone, besides the plan's firm bytes."""
     graph = replace(plan.graph, threads=1)

@@ -7,6 +7,7 @@ against the real run of the probe, and raised if that took more.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -16,7 +17,7 @@ from tightrope.runtime.preparing.formulas import Polynomial, added, dominant, fi
 from tightrope.runtime.preparing.passes import RealPass, TracedPass, trace_pass
 from tightrope.runtime.preparing.probes import AxisGuess, Sizes
 from tightrope.schemas.growth import Formula, Growth
-from tightrope.schemas.types import TensorType
+from tightrope.schemas.types import TensorType, plain_shape
 from tightrope.schemas.units import KiB, MiB
 
 Pass = TypeVar("Pass", TracedPass, RealPass)
@@ -48,6 +49,12 @@ class _Samples(Generic[Pass]):
 
     def tensors(self, names: Iterable[str]) -> Polynomial:
         return added(self._tensor(name) for name in sorted(names) if name in self.at_base.types)
+
+    def shape(self, name: str) -> tuple[Polynomial, ...]:
+        return tuple(self._axis(name, index) for index in range(len(plain_shape(self.at_base.types[name]))))
+
+    def _axis(self, name: str, index: int) -> Polynomial:
+        return self.fit(lambda seen: math.prod(plain_shape(seen.types[name])[index : index + 1]))
 
     def _tensor(self, name: str) -> Polynomial:
         return self.fit(lambda seen: _known_bytes(seen.types[name]))
@@ -96,6 +103,8 @@ def find_growth(
         tuple(tensors(optimised.part.alive_after) for optimised in parts),
         {name: tensors([name]) for name in sorted(parts[-1].part.model_outputs) if knows_outputs},
     )
+    if traced and is_derived:
+        growth = replace(growth, output_shapes={name: traced.shape(name) for name in growth.outputs})
     if steps.has_work_block:
         growth = replace(growth, fixed_work_bytes=_FIXED_WORK_BYTES if knows_outputs else _UNMEASURED_BYTES)
     return Findings(_raised_to(probe, growth, parts) if probe else growth, is_derived)

@@ -1,4 +1,4 @@
-"""What an engine is asked to prepare."""
+"""Says what an engine is asked to prepare."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tightrope.schemas.facts import Job, Probe, Settings
 
 
 def job_for(use: ModelUse, settings: Settings, probes: Mapping[str, Probe], cut: Cut) -> Job:
+    """Give the job for a model, in segments if its `variant` or `cut` calls for them."""
     if use.spec.variant == "cut":
         segment_bytes: int | None = max(1, min(SEGMENT_BYTES, use.source.signature.weight_bytes // 4))
     else:
@@ -18,7 +19,7 @@ def job_for(use: ModelUse, settings: Settings, probes: Mapping[str, Probe], cut:
 
 
 def batching_of(use: ModelUse) -> Batching:
-    """A model that takes only some sizes of batch leaves nothing to choose."""
+    """Give the batches that are worth timing. A model that takes only some sizes leaves nothing to choose."""
     if not use.spec.batch or any(port.batches for port in use.ports.values()):
         return Batching()
     return Batching(use.spec.batch, tuple(name for name, port in use.ports.items() if port.joined))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from tightrope.runtime.backends.measuring import example_inputs
 from tightrope.runtime.backends.steps import (
     Allocation,
-    Feed,
     Known,
     Measurement,
     OptimisedPart,
     Part,
+    ProbeFeed,
     Steps,
     type_of_known,
 )
@@ -110,13 +110,13 @@ class RealPass:
             self._tensors = {}
         return self
 
-    def _feed(self, optimised: OptimisedPart) -> Feed | None:
+    def _feed(self, optimised: OptimisedPart) -> ProbeFeed | None:
         arrays = self.arrays_for(optimised.part)
         if arrays is None:
             return None
         trace = self.steps.trace(optimised, [_as_known(array) for array in arrays])
         expected = block_for(trace.allocations) if trace else 0
-        return Feed(arrays, max(self.work_bytes, expected), self.most_work_bytes)
+        return ProbeFeed(arrays, max(self.work_bytes, expected), self.most_work_bytes)
 
 
 def _as_known(array: Array) -> Known:

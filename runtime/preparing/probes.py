@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tightrope.schemas.facts import Probe
-from tightrope.schemas.growth import Axis
+from tightrope.schemas.growth import InputAxis
 from tightrope.schemas.types import plain_shape
 
 Position = tuple[str, int]  # An input's name, and the index of one of its axes.
@@ -55,9 +55,9 @@ class AxisGuess:
     def planned_sizes(self) -> Sizes:
         return tuple(axis.planned for axis in self.axes)
 
-    def formula_axes(self) -> tuple[Axis, ...]:
+    def formula_axes(self) -> tuple[InputAxis, ...]:
         """Say where a formula reads the size of each free axis."""
-        return tuple(Axis(*axis.positions[0], axis.planned) for axis in self.axes)
+        return tuple(InputAxis(*axis.positions[0], axis.planned) for axis in self.axes)
 
     def sizes_in(self, probes: Mapping[str, Probe]) -> Sizes:
         """Give the sizes that the free axes have in `probes`."""

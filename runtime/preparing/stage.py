@@ -18,13 +18,12 @@ from tightrope.runtime.planning.estimate import Probes, probes_wanted
 from tightrope.runtime.preparing.facts import cached_facts, prepare, prepare_together
 from tightrope.runtime.preparing.jobs import batching_of, job_for
 from tightrope.runtime.preparing.timing import timing_of
-from tightrope.runtime.system.child import ChildOutOfMemory, room_for_child
+from tightrope.runtime.system.child import LEAST_ROOM_BYTES, ChildOutOfMemory, room_for_child
 from tightrope.runtime.system.memory import usable_bytes
 from tightrope.schemas.facts import HOST, ONNX_TEXT, Job, ModelFacts, ModelFile
 from tightrope.schemas.units import MiB, format_size
 
-_CHILD_BYTES = 80 * MiB  # The prepare child, before it holds any weights.
-_DRIVER_BYTES = 128 * MiB  # What reaching a device adds to that.
+_DRIVER_BYTES = 128 * MiB  # What reaching a device adds to a child.
 _COPIES_WHILE_PREPARING = 3  # The weights as given, optimised and packed.
 _ROOM_TO_TRY_AGAIN = 170 * MiB  # If a whole model does not fit after all, it is cut with the engines already loaded.
 
@@ -125,7 +124,8 @@ def _request(graph: Graph, model: str, probes: Probes, cut: Cut, backends: Backe
     backend, job = backends[placement.backend], job_for(use, placement.settings, probes, cut)
     child_bytes = 0
     if backend.needs_child:
-        child_bytes = _CHILD_BYTES + _COPIES_WHILE_PREPARING * (job.segment_bytes or use.source.signature.weight_bytes)
+        weights_in_hand = job.segment_bytes or use.source.signature.weight_bytes
+        child_bytes = LEAST_ROOM_BYTES + _COPIES_WHILE_PREPARING * weights_in_hand
         child_bytes += 0 if placement.place == HOST else _DRIVER_BYTES
     could_be_cut = Cut.ALL.applies_to(use) and not cut.applies_to(use)
     return _Request(backend, job, graph.digests[model], child_bytes, placement.place == HOST, could_be_cut)
@@ -158,12 +158,17 @@ def _prepare_several_at_once(requests: Sequence[_Request], threads: int) -> None
 
 
 def _prepare(request: _Request) -> ModelFacts:
-    if request.child_bytes and (short := request.child_bytes - _room()) > 0:
+    if request.child_bytes and _room() < LEAST_ROOM_BYTES:
         _log.warning(
             "preparing may pass the budget by about %s, this once; `tightrope prepare` can do it beforehand",
-            format_size(short),
+            format_size(request.child_bytes - _room()),
         )
-    return prepare(request.backend, request.job, request.digest)
+    try:
+        return prepare(request.backend, request.job, request.digest, may_be_frugal=not request.could_be_cut)
+    except ChildOutOfMemory as error:
+        if request.is_on_host:
+            raise
+        raise ChildOutOfMemory(error.doing, error.room_bytes, max(error.needed_bytes, request.child_bytes)) from None
 
 
 def _timed(graph: Graph, model: str, request: _Request, facts: ModelFacts) -> ModelFacts:

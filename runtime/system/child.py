@@ -32,6 +32,7 @@ from tightrope.schemas.units import KiB, MiB, format_size
 T = TypeVar("T")
 
 LEAST_ROOM_BYTES = 84 * MiB  # An interpreter with an engine can do no useful work in less.
+_AMPLE_ROOM_BYTES = 512 * MiB
 _CODE_BYTES = 24 * MiB  # The part of the room that is kept for the pages of libraries.
 _STACK_BYTES = MiB
 _WATCH_SECONDS = 0.002
@@ -52,6 +53,7 @@ class ChildOutOfMemory(EngineError):
         self.doing = doing
         self.room_bytes = room_bytes
         self.needed_bytes = needed_bytes
+        self.missing_bytes = needed_bytes - room_bytes
 
     def __str__(self) -> str:
         return (
@@ -111,14 +113,14 @@ def _call(doing: str, function: Callable[..., T], arguments: tuple[Any, ...], ro
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             status = child.wait()
             # Many libraries abort when an allocation is refused. With ample room, a crash has another cause.
-            if room is not None and status < 0 and room < usable_bytes() // 2:
-                raise ChildOutOfMemory(doing, room, 2 * room) from None
+            if room is not None and (status == -signal.SIGKILL or (status < 0 and room < _AMPLE_ROOM_BYTES)):
+                raise ChildOutOfMemory(doing, room, room + room // 2) from None
             cause = f"signal {-status}, perhaps for want of memory" if status < 0 else f"exit status {status}"
             raise EngineError(f"{doing} failed: its process ended with {cause}") from None
         finally:
             child.kill()
     if isinstance(result, MemoryError) and room is not None:
-        raise ChildOutOfMemory(doing, room, 2 * room)
+        raise ChildOutOfMemory(doing, room, room + room // 2)
     if isinstance(result, TightropeError):
         raise result
     if isinstance(result, Exception):

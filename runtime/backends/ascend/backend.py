@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tightrope.runtime.backends.worker.backend import DriverBackend
 
 
-class _Options(BaseModel, extra="forbid"):
+class _AscendOptions(BaseModel, extra="forbid"):
     allocation: Literal["huge_first", "huge_only", "normal_only"] | None = None
 
 
@@ -20,7 +20,7 @@ class AscendBackend(DriverBackend):
     library = "acl"
     install = "install the CANN toolkit and source its set_env.sh"
     device_kinds = ("ascend",)
-    options = _Options
+    options = _AscendOptions
 
     @property
     def tensor_place(self) -> str:

@@ -29,7 +29,7 @@ class AscendDriver(Driver):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self.acl = acl = the_acl()
-        self.sessions: list[_Session] = []
+        self.sessions: list[_AscendSession] = []
         self._work: Block | None = None
         self._work_bytes = 0
         with ExitStack() as undo:
@@ -87,12 +87,12 @@ class AscendDriver(Driver):
 
     def load(self, spec: Spec) -> Session:
         self.enter()
-        return _Session(self, spec)
+        return _AscendSession(self, spec)
 
     def upload(self, array: Any) -> DeviceTensor:
         self.enter()
         with ExitStack() as undo:
-            tensor = _Tensor(self, self.memory.take(array.nbytes), array.dtype.name, array.shape)
+            tensor = _AscendTensor(self, self.memory.take(array.nbytes), array.dtype.name, array.shape)
             undo.callback(tensor.free)
             self.memory.write(tensor.block, array)
             undo.pop_all()
@@ -103,7 +103,7 @@ class AscendDriver(Driver):
             self.enter()
 
 
-class _Tensor(DeviceTensor):
+class _AscendTensor(DeviceTensor):
     def __init__(self, driver: AscendDriver, block: Block, dtype: str, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
         self._driver = driver
@@ -118,7 +118,7 @@ class _Tensor(DeviceTensor):
         self._driver.memory.release(self.block)
 
 
-class _Session(Session):
+class _AscendSession(Session):
     """It keeps its block of weights. ACL's model is unbound when that or the work block moves, and bound again."""
 
     def __init__(self, driver: AscendDriver, spec: Spec) -> None:
@@ -235,7 +235,7 @@ class _Session(Session):
                     shape = self._shape_of(slot, results)
                     if layout.batches and shape[:1] == list(gear):
                         shape[0] = sizes[0]
-                    tensor = outputs[slot.name] = _Tensor(self._driver, made[slot.position], slot.dtype, shape)
+                    tensor = outputs[slot.name] = _AscendTensor(self._driver, made[slot.position], slot.dtype, shape)
                     self._memory.shrink(tensor.block, tensor.nbytes)
             on_failure.pop_all()
         return outputs
@@ -247,7 +247,7 @@ class _Session(Session):
             after_run.callback(acl.raw.destroy_tensor_desc, desc)
             acl.call("mdl.set_dataset_tensor_desc", feed, desc, slot.position)
 
-    def _input_block(self, slot: Slot, tensor: _Tensor | None, after_run: ExitStack) -> Block:
+    def _input_block(self, slot: Slot, tensor: _AscendTensor | None, after_run: ExitStack) -> Block:
         if tensor and (self._layout.is_free or tensor.nbytes == slot.nbytes):
             return tensor.block
         if tensor and (tensor.nbytes > slot.nbytes or not self._layout.gear_input):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from tightrope.runtime.backends.worker.backend import DriverBackend
 
 
-class _Options(BaseModel, extra="forbid"):
+class _HorizonOptions(BaseModel, extra="forbid"):
     priority: Annotated[int, Field(ge=0, le=255)] | None = None
     cores: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
 
@@ -21,5 +21,5 @@ class HorizonBackend(DriverBackend):
     library = "hbm_runtime"
     install = "install the board's hobot-dnn package"
     device_kinds = ("bpu",)
-    options = _Options
+    options = _HorizonOptions
     packs_models = True

@@ -50,10 +50,10 @@ class HorizonDriver(Driver):
             runtime = self._library.HB_HBMRuntime(spec.path)
         except (RuntimeError, ValueError) as error:
             raise DriverError(f"HB_HBMRuntime failed to load it: {error}") from None
-        return _Session(runtime, spec, self.device_id)
+        return _HorizonSession(runtime, spec, self.device_id)
 
 
-class _Session(Session):
+class _HorizonSession(Session):
     def __init__(self, runtime: Any, spec: Spec, device_id: int) -> None:
         self._runtime = runtime
         self._file_bytes = spec.nbytes

@@ -38,7 +38,7 @@ _ONNX_FIRST_BYTE = b"\x08"  # Its first field is a number, where MindIR's is tex
 _CONVERTED = "model.mindir"
 
 
-class _Options(BaseModel, extra="forbid"):
+class _MindSporeOptions(BaseModel, extra="forbid"):
     affinity: Literal["none", "big_cores", "little_cores"] | None = None
     parallel_operators: PositiveInt | None = None
     provider: str | None = None
@@ -59,7 +59,7 @@ class MindSporeBackend(DriverBackend):
     library = "mindspore_lite"
     install = "run `pip install mindspore-lite`"
     device_kinds = ("cpu", "cuda", "ascend")
-    options = _Options
+    options = _MindSporeOptions
 
     @classmethod
     def devices(cls) -> list[Device]:

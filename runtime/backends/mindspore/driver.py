@@ -116,7 +116,7 @@ class MindSporeDriver(Driver):
                 model.build_from_file(str(path), kind, context, write_config(spec, self._target, folder))
             except RuntimeError as error:
                 raise DriverError(f"MindSpore Lite cannot build it for {self.device}: {error}") from None
-        return _Session(self, model, spec._replace(data=None), spec.nbytes)
+        return _MindSporeSession(self, model, spec._replace(data=None), spec.nbytes)
 
     def convert(self, spec: Spec, path: str) -> None:
         """Convert an ONNX model into a .mindir file at `path`."""
@@ -134,10 +134,10 @@ class MindSporeDriver(Driver):
                 raise DriverError(f"MindSpore Lite cannot convert it: {error}") from None
 
     def upload(self, array: Any) -> DeviceTensor:
-        return _Tensor(self.lite.Tensor(np.require(array, requirements="C"), device=self.device))
+        return _MindSporeTensor(self.lite.Tensor(np.require(array, requirements="C"), device=self.device))
 
 
-class _Tensor(DeviceTensor):
+class _MindSporeTensor(DeviceTensor):
     def __init__(self, native: Any) -> None:
         super().__init__(_dtype(native), native.shape)
         self.native = native
@@ -149,7 +149,7 @@ class _Tensor(DeviceTensor):
         self.native = None
 
 
-class _Session(Session):
+class _MindSporeSession(Session):
     def __init__(self, driver: MindSporeDriver, model: Any, spec: Spec, file_bytes: int) -> None:
         self._driver = driver
         self._model = model
@@ -213,7 +213,7 @@ class _Session(Session):
         except RuntimeError as error:
             raise DriverError(f"MindSpore Lite failed: {error}") from None
 
-    def _run_on_device(self, inputs: Mapping[str, _Tensor]) -> dict[str, DeviceTensor]:
+    def _run_on_device(self, inputs: Mapping[str, _MindSporeTensor]) -> dict[str, DeviceTensor]:
         driver, model = self._driver, self._model
         given = [inputs[tensor.name].native for tensor in self._resized(inputs)]
         declared = model.get_outputs()
@@ -224,7 +224,7 @@ class _Session(Session):
             for tensor in declared
         ]
         model.predict(given, made)
-        return {tensor.name: _Tensor(made[index]) for index, tensor in enumerate(declared)}
+        return {tensor.name: _MindSporeTensor(made[index]) for index, tensor in enumerate(declared)}
 
     def close(self) -> None:
         self._model = None  # It has no other way to unload.

@@ -18,7 +18,7 @@ from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
 from tightrope.runtime.backends.openvino.engine import cause_of, core, has_bf16, ov
 from tightrope.runtime.backends.openvino.inspect import is_ir, names_of
 from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, CompileRecipe, reshape
-from tightrope.runtime.backends.steps import Feed, Known, Measurement, OptimisedPart, Part, Steps
+from tightrope.runtime.backends.steps import Known, Measurement, OptimisedPart, Part, ProbeFeed, Steps
 from tightrope.runtime.onnx.inspect import inferred_types
 from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes, status_bytes, trim_heap, usable_cores
 from tightrope.schemas.errors import EngineError, TightropeError
@@ -90,7 +90,7 @@ class OpenVinoSteps(Steps):
             shutil.rmtree(scratch)
         return {"shapes": shapes}
 
-    def measure(self, optimised: OptimisedPart, feed: Feed | None) -> Measurement:
+    def measure(self, optimised: OptimisedPart, feed: ProbeFeed | None) -> Measurement:
         source, shapes = optimised.source, optimised.recipe["shapes"]
         with _engine_errors():
             graph = core().read_model(source if isinstance(source, bytes) else source / f"{MODEL_STEM}.xml")

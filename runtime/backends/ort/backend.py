@@ -13,7 +13,7 @@ from tightrope.runtime.backends.base import Backend, Device, Inspection, Model
 from tightrope.runtime.backends.identity import accelerator_nodes, cpu_identity, package_identity
 from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
-from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
+from tightrope.runtime.backends.ort.cpu.model import CpuModel, CpuRecipe
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
 from tightrope.runtime.backends.ort.options import checked
 from tightrope.runtime.backends.steps import Steps
@@ -72,7 +72,7 @@ class OrtBackend(Backend):
     def open(self, file: ModelFile, segment: Segment, settings: Settings, threads: int) -> Model:
         source = cache.folder_of("segments", segment.key) if file.data is None else file.data
         heap_bytes = segment.open_bytes + (0 if segment.mapped else segment.weight_bytes)
-        return CpuModel(source, Recipe(**segment.recipe), threads, settings.options, heap_bytes)
+        return CpuModel(source, CpuRecipe(**segment.recipe), threads, settings.options, heap_bytes)
 
     def resize_work(self, nbytes: int) -> None:
         ARENA.grant(self, nbytes)

@@ -15,8 +15,8 @@ from tightrope.runtime.backends.base import WorkExceeded
 from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
 from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
-from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
-from tightrope.runtime.backends.steps import Feed
+from tightrope.runtime.backends.ort.cpu.model import CpuModel, CpuRecipe
+from tightrope.runtime.backends.steps import ProbeFeed
 from tightrope.runtime.cache import WEIGHTS_FILE
 from tightrope.runtime.onnx.inspect import type_of_output
 from tightrope.runtime.system.child import spare_bytes
@@ -38,7 +38,7 @@ _PRECISION = 1 / 8
 class OpenSizes:
     """What a segment takes when it is open. The sizes are those of a `Segment`."""
 
-    recipe: Recipe
+    recipe: CpuRecipe
     weight_bytes: int
     fixed_bytes: int
     open_bytes: int
@@ -81,7 +81,7 @@ def least_size(attempt: Callable[[int], T | None], least: int, most: int) -> tup
     return high, result
 
 
-def arena_bytes_of(source: Path | bytes, recipe: Recipe, settings: Settings) -> int:
+def arena_bytes_of(source: Path | bytes, recipe: CpuRecipe, settings: Settings) -> int:
     """Give the room that the segment's kernels need in the arena for their packed weights. Most need none."""
 
     def opens_in(nbytes: int) -> bool | None:
@@ -101,7 +101,7 @@ def arena_bytes_of(source: Path | bytes, recipe: Recipe, settings: Settings) -> 
     return found[0] + STRAY_BYTES
 
 
-def measure_opening(source: Path | bytes, recipe: Recipe, settings: Settings, weight_bytes: int) -> OpenSizes:
+def measure_opening(source: Path | bytes, recipe: CpuRecipe, settings: Settings, weight_bytes: int) -> OpenSizes:
     """Open the segment once, and decide from what that took whether unloading can just drop its pages."""
     ARENA.grant(None, _LEAST_WORK_BYTES)
     trim_heap()
@@ -125,7 +125,9 @@ def measure_opening(source: Path | bytes, recipe: Recipe, settings: Settings, we
     return OpenSizes(recipe, mapped + heap, recipe.arena_bytes + _SESSION_BYTES, opening, types)
 
 
-def measure_run(source: Path | bytes, recipe: Recipe, settings: Settings, feed: Feed) -> tuple[int, CpuRun] | None:
+def measure_run(
+    source: Path | bytes, recipe: CpuRecipe, settings: Settings, feed: ProbeFeed
+) -> tuple[int, CpuRun] | None:
     """Give a size of the work block in which the feed ran, and that run, or None if it needs more than is allowed."""
 
     def fits_in(work_bytes: int) -> bool | None:

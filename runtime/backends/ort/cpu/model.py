@@ -25,7 +25,7 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class CpuRecipe:
     """How a prepared segment is opened."""
 
     optimize: str = "none"  # What remains to be done on opening.
@@ -45,7 +45,7 @@ class CpuModel(Model):
     def __init__(
         self,
         source: Path | bytes,
-        recipe: Recipe,
+        recipe: CpuRecipe,
         threads: int,
         entries: Mapping[str, Any],
         heap_bytes: int = 0,

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from tightrope.runtime.backends.measuring import NoBudgetCaller
-from tightrope.runtime.backends.ort.cpu.model import CpuModel, Recipe
+from tightrope.runtime.backends.ort.cpu.model import CpuModel, CpuRecipe
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, run_options, saving_options
 from tightrope.runtime.backends.ort.rewrites.segment_boundaries import taking_blocked
 from tightrope.runtime.backends.ort.rewrites.tuning import Tuning, agree, edit
@@ -29,7 +29,7 @@ from tightrope.schemas.units import MiB
 from tightrope.schemas.values import Array
 
 
-def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Array] | None, tuning: Tuning) -> Recipe:
+def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Array] | None, tuning: Tuning) -> CpuRecipe:
     """Write the fastest form of the piece that gives the right answers on `feed`, and say how to open it."""
     plain, tuned = folder / "plain", folder / "tuned"
     plain.mkdir()
@@ -46,10 +46,10 @@ def optimise(piece: Piece, folder: Path, settings: Settings, feed: Sequence[Arra
     return replace(recipe, blocked_outputs=blocked)
 
 
-def write_unoptimised(piece: Piece, folder: Path, tuning: Tuning) -> Recipe:
+def write_unoptimised(piece: Piece, folder: Path, tuning: Tuning) -> CpuRecipe:
     """Write the piece as it is. That takes no memory, and its weights are then mapped without a copy."""
     _reading_its_inputs(piece, tuning).write(folder)
-    return Recipe(packs_weights=False)
+    return CpuRecipe(packs_weights=False)
 
 
 def _reading_its_inputs(piece: Piece, tuning: Tuning) -> Piece:
@@ -91,7 +91,7 @@ def _write_tuned(
         if expected is None or blocked is None:
             return None
         trim_heap()
-        with closing(CpuModel(folder, Recipe(), 1, unpacked.options, in_arena=False)) as model:
+        with closing(CpuModel(folder, CpuRecipe(), 1, unpacked.options, in_arena=False)) as model:
             return blocked if agree(model.run(feed, NoBudgetCaller()), expected, blocked) else None
     except Exception as error:  # The blocked layout is onnxruntime's own affair, and a later version may change it.
         _pass_on_lack_of_memory(error)
@@ -100,10 +100,12 @@ def _write_tuned(
         trim_heap()
 
 
-def _write_packed(piece: Piece, source: Path, folder: Path, settings: Settings, feed: Sequence[Array] | None) -> Recipe:
+def _write_packed(
+    piece: Piece, source: Path, folder: Path, settings: Settings, feed: Sequence[Array] | None
+) -> CpuRecipe:
     """Save the model with its weights packed, or failing that unpacked, or failing that as it is."""
     for packed in (True, False):
-        recipe = Recipe(note="" if packed else "onnxruntime cannot reopen its packed weights")
+        recipe = CpuRecipe(note="" if packed else "onnxruntime cannot reopen its packed weights")
         try:
             expected = _save_optimised(source, folder, settings, feed, packed=packed)
         except Exception as error:
@@ -117,7 +119,7 @@ def _write_packed(piece: Piece, source: Path, folder: Path, settings: Settings, 
         if _reopens(model, feed, expected, is_repeatable=not piece.is_random):
             break
     else:
-        recipe = Recipe(settings.optimize, note="onnxruntime cannot save it optimised")
+        recipe = CpuRecipe(settings.optimize, note="onnxruntime cannot save it optimised")
         for file in source.parent.iterdir():
             file.replace(folder / file.name)
     shutil.rmtree(source.parent)

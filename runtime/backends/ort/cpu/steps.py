@@ -18,11 +18,11 @@ from tightrope.runtime.backends.ort.cpu.measure import (
     measure_opening,
     measure_run,
 )
-from tightrope.runtime.backends.ort.cpu.model import Recipe
+from tightrope.runtime.backends.ort.cpu.model import CpuRecipe
 from tightrope.runtime.backends.ort.cpu.optimise import optimise, write_unoptimised
 from tightrope.runtime.backends.ort.rewrites.tuning import Tuning, tuning_for
 from tightrope.runtime.backends.ort.shapes import infer_tensors
-from tightrope.runtime.backends.steps import Feed, Known, Measurement, OptimisedPart, Part, Steps, Trace
+from tightrope.runtime.backends.steps import Known, Measurement, OptimisedPart, Part, ProbeFeed, Steps, Trace
 from tightrope.runtime.cache import MODEL_FILE
 from tightrope.runtime.system.child import is_out_of_memory
 from tightrope.schemas.errors import EngineError
@@ -71,7 +71,7 @@ class CpuSteps(Steps):
         assert part.piece
         settings = self.job.settings
         if folder is None:
-            recipe = Recipe(settings.optimize, drops_pages=False, note="`cache: false` leaves no file to map")
+            recipe = CpuRecipe(settings.optimize, drops_pages=False, note="`cache: false` leaves no file to map")
             if variant.is_frugal:
                 recipe = replace(recipe, optimize="none", packs_weights=False)
         elif variant.is_frugal:
@@ -80,7 +80,7 @@ class CpuSteps(Steps):
             recipe = optimise(part.piece, folder, settings, arrays, variant.tuning)
         return asdict(recipe)
 
-    def measure(self, optimised: OptimisedPart, feed: Feed | None) -> Measurement:
+    def measure(self, optimised: OptimisedPart, feed: ProbeFeed | None) -> Measurement:
         opened = self._open(optimised)
         self._blocked.update(optimised.part.outputs[index] for index in opened.recipe.blocked_outputs)
         found, refusal = None, ""
@@ -112,7 +112,7 @@ class CpuSteps(Steps):
     def _open(self, optimised: OptimisedPart) -> OpenSizes:
         if optimised.key not in self._opened:
             assert optimised.part.piece
-            source, settings, recipe = optimised.source, self.job.settings, Recipe(**optimised.recipe)
+            source, settings, recipe = optimised.source, self.job.settings, CpuRecipe(**optimised.recipe)
             arena_bytes = arena_bytes_of(source, recipe, settings)
             packed_so_far = sum(opened.recipe.arena_bytes for opened in self._opened.values())
             if arena_bytes and self._opened and packed_so_far + arena_bytes > _MOST_ARENA_BYTES:
@@ -138,7 +138,7 @@ class CpuSteps(Steps):
     def finish(self, facts: ModelFacts) -> ModelFacts:
         notes = list(facts.notes)
         for segment in facts.segments:
-            recipe = Recipe(**segment.recipe)
+            recipe = CpuRecipe(**segment.recipe)
             if not recipe.drops_pages:
                 notes.append(f"not all mapped, so unloading closes it: {recipe.note}")
             if recipe.arena_bytes >= MiB:

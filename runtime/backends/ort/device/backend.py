@@ -11,7 +11,7 @@ from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Device, Model
 from tightrope.runtime.backends.identity import package_identity
 from tightrope.runtime.backends.ort.backend import OrtBackend
-from tightrope.runtime.backends.ort.device.connection import Connection, OrtTensor, connect
+from tightrope.runtime.backends.ort.device.connection import DeviceConnection, OrtTensor, connect
 from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
 from tightrope.runtime.backends.ort.device.providers import provider_for
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
@@ -31,7 +31,7 @@ class OrtDeviceBackend(OrtBackend):
         self._options: Mapping[str, Any] | None = None  # The first model's, with which the device is reached.
 
     @cached_property
-    def _connection(self) -> Connection:
+    def _connection(self) -> DeviceConnection:
         return connect(self._provider, self._options or {})
 
     @property

@@ -20,7 +20,7 @@ from tightrope.schemas.values import Array, Typed
 
 _WORTH_WAITING_BYTES = MiB
 _DLPACK_CUDA, _DEFAULT_STREAM = 2, 1
-_connections: dict[str, Connection] = {}
+_connections: dict[str, DeviceConnection] = {}
 _connecting = threading.Lock()
 
 
@@ -42,7 +42,7 @@ class OrtTensor(Typed):
             del self.value
 
 
-class Connection:
+class DeviceConnection:
     """The process has one for each device, since onnxruntime has one context for it, set up by its first session."""
 
     def __init__(self, provider: Provider, options: Mapping[str, Any]) -> None:
@@ -118,10 +118,10 @@ class Connection:
             raise InputError(f"cannot borrow this tensor, which must be contiguous: {error}") from None
 
 
-def connect(provider: Provider, options: Mapping[str, Any]) -> Connection:
+def connect(provider: Provider, options: Mapping[str, Any]) -> DeviceConnection:
     """Give the process's one connection to the provider's device, reaching that the first time."""
     allow_reservations()
     with _connecting:
         if provider.device not in _connections:
-            _connections[provider.device] = Connection(provider, options)
+            _connections[provider.device] = DeviceConnection(provider, options)
         return _connections[provider.device]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.runtime.backends.base import Caller, Model
-from tightrope.runtime.backends.ort.device.connection import Connection, OrtTensor
+from tightrope.runtime.backends.ort.device.connection import DeviceConnection, OrtTensor
 from tightrope.runtime.backends.ort.engine import run_options, session_options
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.system.memory import trim_heap
@@ -37,7 +37,12 @@ class DeviceModel(Model):
     """One segment's session on a device, with the weights that are bound to it as inputs."""
 
     def __init__(
-        self, connection: Connection, source: Path | bytes, recipe: DeviceRecipe, settings: Settings, heap_bytes: int
+        self,
+        connection: DeviceConnection,
+        source: Path | bytes,
+        recipe: DeviceRecipe,
+        settings: Settings,
+        heap_bytes: int,
     ) -> None:
         self._connection = connection
         self._source = source

@@ -19,12 +19,12 @@ import onnx
 from tightrope.runtime import cache
 from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
 from tightrope.runtime.backends.ort.device import files as device_files
-from tightrope.runtime.backends.ort.device.connection import Connection
+from tightrope.runtime.backends.ort.device.connection import DeviceConnection
 from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
 from tightrope.runtime.backends.ort.device.providers import CPU
 from tightrope.runtime.backends.ort.options import TENSORRT
 from tightrope.runtime.backends.ort.shapes import infer_tensors
-from tightrope.runtime.backends.steps import Feed, Known, Measurement, OptimisedPart, Part, Steps
+from tightrope.runtime.backends.steps import Known, Measurement, OptimisedPart, Part, ProbeFeed, Steps
 from tightrope.runtime.onnx.inspect import declared_type, type_of_output
 from tightrope.runtime.onnx.skeleton import bytes_of, tensors_in
 from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes, status_bytes, trim_heap
@@ -40,7 +40,7 @@ _DRIVER_BYTES = 8 * MiB  # What a driver gathers on the host beyond what one mod
 _FALLBACKS = {"prefer_fp32": ("fp32", "original"), "prefer_fp16": ("fp16", "original"), "fastest": ("fp16", "original")}
 
 
-def ways_for_device(job: Job, identity: str, connection: Connection) -> list[Steps]:
+def ways_for_device(job: Job, identity: str, connection: DeviceConnection) -> list[Steps]:
     """Give steps for each precision that the job allows, the most wanted first."""
     asked = job.settings.precision
     return [DeviceSteps(job, identity, connection, precision) for precision in _FALLBACKS.get(asked, (asked,))]
@@ -50,7 +50,7 @@ class _ProfiledModel(DeviceModel):
     """Its session records where each node runs, and the sizes of their outputs."""
 
     def __init__(
-        self, connection: Connection, source: Path | bytes, recipe: DeviceRecipe, settings: Settings, folder: Path
+        self, connection: DeviceConnection, source: Path | bytes, recipe: DeviceRecipe, settings: Settings, folder: Path
     ) -> None:
         super().__init__(connection, source, recipe, settings, THREAD_HEAP_BYTES)
         self._folder = folder
@@ -88,7 +88,7 @@ class DeviceSteps(Steps):
 
     error_type = EngineError
 
-    def __init__(self, job: Job, identity: str, connection: Connection, precision: str) -> None:
+    def __init__(self, job: Job, identity: str, connection: DeviceConnection, precision: str) -> None:
         super().__init__(job, identity)
         self._connection = connection
         self._provider = connection.provider
@@ -136,7 +136,7 @@ class DeviceSteps(Steps):
         kept = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(engines)}
         return replace(recipe, options={**recipe.options, **kept})
 
-    def measure(self, optimised: OptimisedPart, feed: Feed | None) -> Measurement:
+    def measure(self, optimised: OptimisedPart, feed: ProbeFeed | None) -> Measurement:
         part, connection, provider = optimised.part, self._connection, self._provider
         assert part.piece
         recipe = self._recipe_of(optimised)
