@@ -58,7 +58,8 @@ class EngineCall:
                 except WorkExceeded as exceeded:
                     if share == self._block.size:  # Otherwise another run may only have been in the way.
                         too_little = share
-                        work = max(work, share + max(share // 4, _LEAST_STEP_BYTES), estimate + exceeded.nbytes)
+                        if share >= work:  # A failure in less than was asked for says nothing against that figure.
+                            work = max(share + max(share // 4, _LEAST_STEP_BYTES), estimate + exceeded.nbytes)
                     takes_all = True
                 except OutputsMustWait as waiting:
                     output_bytes = waiting.nbytes

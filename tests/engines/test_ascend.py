@@ -145,7 +145,7 @@ def test_whatever_adds_up_fits_the_slab(npu, tmp_path):
         driver.grant(room + SPARE_BYTES, [], [])
         hole = driver.memory.take(5000, lambda: None)
         session = driver.load(spec)
-        driver.memory.trim_heap(hole)  # So that the model has to move too.
+        driver.memory.release(hole)  # So that the model has to move too.
         for index, (name, nbytes) in enumerate(steps):
             if name in live:
                 live.pop(name)[0].free()

@@ -90,7 +90,7 @@ def test_both_processes_together_keep_the_smallest_budget(tmp_path):
 def test_every_driver_imports_under_the_old_python():
     files = [each for each in ROOT.glob("runtime/**/*.py") if re.search("keep to Python 3.7", each.read_text(), re.I)]
     modules = [".".join(each.relative_to(ROOT).with_suffix("").parts) for each in files]
-    script = "import main; main._borrow_package(); " + "; ".join(f"import tightrope.{each}" for each in modules)
+    script = "import main; main._import_from_parent(); " + "; ".join(f"import tightrope.{each}" for each in modules)
     assert len(modules) > 10
     subprocess.run([MINDSPORE_PYTHON, "-B", "-c", script], cwd=ROOT / "runtime/backends/worker", check=True)
 
