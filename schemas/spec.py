@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from numbers import Integral
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -170,8 +171,22 @@ class InitialModel(_Spec):
     wiring: Wiring | None = Field(default=None, alias="in")
 
 
+def _check_state_axis(axis: object) -> object:
+    if isinstance(axis, str) and axis.strip().isdecimal():
+        axis = int(axis)
+    if isinstance(axis, float) and axis.is_integer():
+        axis = int(axis)
+    is_range = isinstance(axis, str) and bool(sizes_of(axis))
+    if not is_range and not (isinstance(axis, Integral) and int(axis) > 0):
+        raise ValueError(f"{axis!r} is not a size; write one above 0, or a range that it may grow in, such as 0..448")
+    return axis
+
+
 class StateSpec(_Spec):
-    shape: tuple[PositiveInt, ...] | None = None
+    """A tensor that each item of a stream leaves for the next."""
+
+    shape: tuple[Annotated[int | str, BeforeValidator(_check_state_axis)], ...] | None = None
+    """An axis may be a range such as 0..448. It starts at the lower end, and may grow to the upper."""
     dtype: DType | None = None
     initial: Annotated[
         float | list[Any] | InitialFile | InitialModel,

@@ -14,7 +14,7 @@ from tightrope.runtime.checking.calls import infer, wires_of
 from tightrope.runtime.checking.scope import Fault, Fields, Scope, Value
 from tightrope.runtime.graph.steps import State
 from tightrope.schemas.errors import InputError, did_you_mean
-from tightrope.schemas.spec import InitialFile, InitialModel, StateSpec
+from tightrope.schemas.spec import InitialFile, InitialModel, StateSpec, sizes_of
 from tightrope.schemas.types import UNKNOWN, TensorType
 from tightrope.schemas.values import Array
 
@@ -24,6 +24,12 @@ class OpenState(NamedTuple):
 
     kept: Value  # What the stream's last item left.
     current: Value  # That, or else the initial value. Nodes read this one.
+
+
+def _ranges_of(spec: StateSpec) -> dict[int, range]:
+    """Give the sizes that each growing axis of a state may have."""
+    sizes = {axis: sizes_of(stated) for axis, stated in enumerate(spec.shape or ())}
+    return {axis: allowed for axis, allowed in sizes.items() if isinstance(allowed, range)}
 
 
 def _initial_array(builder: Builder, scope: Scope, key: str, spec: StateSpec) -> Array:
@@ -37,7 +43,7 @@ def _initial_array(builder: Builder, scope: Scope, key: str, spec: StateSpec) ->
         return array
     if spec.shape is None:
         raise Fault("a state that starts from a number needs a `shape`, such as [2, 1, 128]")
-    return as_tensor(np.full(spec.shape, array), None)
+    return as_tensor(np.full([sizes_of(axis)[0] for axis in spec.shape], array), None)
 
 
 def _initial_from_model(builder: Builder, scope: Scope, key: str, initial: InitialModel, is_first: Value) -> Value:
@@ -64,11 +70,15 @@ def open_state(builder: Builder, scope: Scope, key: str) -> OpenState:
         initial = _initial_from_model(builder, scope, key, spec.initial, is_first)
     else:
         initial = builder.constant(_initial_array(builder, scope, key, spec))
-    declared = TensorType(spec.dtype, spec.shape)
+    shape = None if spec.shape is None else tuple(axis if isinstance(axis, int) else None for axis in spec.shape)
+    declared = TensorType(spec.dtype, shape)
     given = initial.type if isinstance(initial.type, TensorType) else declared
     if not given.agrees_with(declared):
         raise Fault(f"the state is {declared}, but its initial value is {given}", "initial")
-    kind = TensorType(spec.dtype or given.dtype, spec.shape or given.shape)
+    for axis, sizes in _ranges_of(spec).items():
+        if given.shape and given.shape[axis] is not None and given.shape[axis] not in sizes:
+            raise Fault(f"axis {axis} may be {sizes[0]}..{sizes[-1]}, but the initial value is {given}", "initial")
+    kind = TensorType(spec.dtype or given.dtype, shape or given.shape)
     builder.types[kept.read.slot] = kind
     current = builder.call(scope, name, Choose(), [is_first, initial, kept], takes_null=True, gives=kind)
     return OpenState(kept, current)
@@ -82,4 +92,4 @@ def close_state(builder: Builder, scope: Scope, key: str, opened: OpenState) -> 
     assert isinstance(kind, TensorType)
     if following.type != UNKNOWN and not (isinstance(following.type, TensorType) and following.type.agrees_with(kind)):
         raise Fault(f"the state is {kind}, but {spec.next} gives {following.type}", "next")
-    return State(name, opened.kept.read.slot, following.read, kind, opened.current.read.slot)
+    return State(name, opened.kept.read.slot, following.read, kind, opened.current.read.slot, _ranges_of(spec))

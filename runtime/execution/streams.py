@@ -44,5 +44,5 @@ def open_stream(bound: BoundPlan, memory: MemoryManager, *, may_wait: bool, is_s
 def _state_bytes(graph: Graph) -> dict[str, int]:
     sizes: Counter[str] = Counter()
     for state in graph.states:
-        sizes[graph.place_of(state.slot)] += state.type.nbytes
+        sizes[graph.place_of(state.slot)] += state.starting_bytes
     return dict(sizes)

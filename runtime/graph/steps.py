@@ -188,6 +188,14 @@ class State:
     current: int  # It holds the same, or the initial value for the first item.
     ranges: Mapping[int, range] = field(default_factory=dict)  # By axis, the sizes that it may grow through.
 
+    @property
+    def starting_bytes(self) -> int:
+        """It takes this much with every axis that can grow at its smallest. Growth is counted when it happens."""
+        shape = list(self.type.shape or ())
+        for axis, sizes in self.ranges.items():
+            shape[axis] = sizes[0]
+        return TensorType(self.type.dtype, tuple(shape)).nbytes
+
 
 @dataclass(frozen=True, slots=True)
 class Graph:

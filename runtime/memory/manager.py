@@ -9,9 +9,10 @@ from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.graph.plan import QUEUE, RESERVED, WORK, Budget, RuntimePlan, with_tables
 from tightrope.runtime.graph.steps import BackendKey, Graph
 from tightrope.runtime.memory.floor import Floor
+from tightrope.runtime.memory.library_pages import file_backed_bytes, level_library_pages
 from tightrope.runtime.memory.lock import PoolLock
 from tightrope.runtime.memory.pool import Pool, PoolLimits
-from tightrope.runtime.memory.weights import Weights
+from tightrope.runtime.memory.weights import Weights, bytes_of
 from tightrope.runtime.memory.work_block import WorkBlock
 from tightrope.runtime.system.memory import (
     map_large_blocks,
@@ -47,6 +48,7 @@ class MemoryManager:
         self._device_budgets: dict[str, Budget] = {}
         self._weights: dict[tuple[object, ...], Weights] = {}
         self._engine_bytes: dict[BackendKey, int] = {}  # What each engine takes on its first run.
+        self._library_bytes = 0  # The least that is counted for libraries, even while their pages are dropped.
         self.host_capacity = stated.get(HOST) or int(usable_bytes() * _USABLE_SHARE)
         if HOST not in stated and not is_whole_process:
             self.host_capacity -= resident_bytes()
@@ -80,6 +82,8 @@ class MemoryManager:
     def measure_floor(self) -> None:
         """Bring the floor up to date with all that has been imported and read since loading began."""
         self._release_free_memory()
+        if self._is_whole_process and HOST in self.stated and not self._weights:
+            self._library_bytes = level_library_pages()
         self._floor.while_loading(self._unexplained_bytes())
 
     def budgets(self) -> dict[str, Budget]:
@@ -172,7 +176,11 @@ class MemoryManager:
     def _unexplained_bytes(self) -> int:
         """Give the resident memory that is neither in a pool nor among a plan's other fixed costs."""
         in_ram = [HOST, *(place for place, budget in self._device_budgets.items() if budget.shares_ram)]
-        return resident_bytes() - sum(self.pools[place].used for place in in_ram) - self._session_bytes()
+        unexplained = resident_bytes() - sum(self.pools[place].used for place in in_ram) - self._session_bytes()
+        if self._library_bytes:
+            mapped = bytes_of(weights for weights in list(self.pools[HOST].loaded) if weights.is_mapped)
+            unexplained += max(0, self._library_bytes - max(0, file_backed_bytes() - mapped))
+        return unexplained
 
     def _device_budget(self, place: str, backend: Backend, used_before: int | None) -> Budget:
         device, used = backend.describe(), backend.used_bytes()

@@ -18,18 +18,21 @@ _LARGE_BYTES = 128 * KiB
 
 
 class Pages(mmap.mmap):
-    pass
+    """Anonymous memory outside the heap, for one tensor at a time."""
 
 
 def deserves_pages(array: Array) -> bool:
+    """Say whether the array is large enough to get pages of its own."""
     return LINUX and array.nbytes >= _LARGE_BYTES
 
 
 def pages_of(tensor: object) -> Pages | None:
+    """Give the pages that `copy_into` put this tensor in, if it did."""
     return tensor.base if isinstance(tensor, np.ndarray) and isinstance(tensor.base, Pages) else None
 
 
 def copy_into(pages: Pages | None, array: Array) -> Array:
+    """Give a copy of the array in these pages, or in new ones."""
     pages = pages or Pages(-1, array.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
     copy: Array = np.ndarray(array.shape, array.dtype, pages)
     np.copyto(copy, array)

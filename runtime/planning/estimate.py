@@ -82,6 +82,7 @@ class _Estimator(StepVisitor):
         self._waiting_slots: set[int] = set()  # Their sizes depend on a model that has not been measured.
         self.probes: dict[str, Probes] = {}  # For each model that has not been measured.
         self.waiting_models: set[str] = set()  # Their probes read such a slot.
+        self._growing_states = {state.current for state in graph.states if state.ranges}
         self.visit_block(graph.steps)
 
     def sizes(self) -> Sizes:
@@ -104,7 +105,9 @@ class _Estimator(StepVisitor):
                 self._set(call.output, self._graph.types[call.output])
                 self._scratch[call.output] = 0
             else:
-                self._set(call.output, contract.output)
+                # A state that grows may start empty, which says nothing of the size that models will see.
+                is_growing = call.output in self._growing_states
+                self._set(call.output, self._graph.types[call.output] if is_growing else contract.output)
                 self._scratch[call.output] = contract.scratch_bytes
 
     def visit_infer(self, step: Infer) -> None:

@@ -127,7 +127,7 @@ class _Fitter:
             for slot in plan.graph.constants:
                 fixed[HOST][parts.CONSTANTS] += plan.sizes.values[slot]
             for state in plan.graph.states:
-                fixed[plan.graph.place_of(state.slot)][parts.CONSTANTS] += state.type.nbytes
+                fixed[plan.graph.place_of(state.slot)][parts.CONSTANTS] += state.starting_bytes
         work = {}
         for (backend, place), nbytes in self._work_blocks(plans, choice).items():
             work[backend] = nbytes

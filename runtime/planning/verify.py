@@ -69,7 +69,9 @@ def _exact_costs(whole: RuntimePlan, place: str, largest_runs: Counter[BackendKe
     """Add up the fixed costs that every place has: its floor, reservations, state and work blocks."""
     total = whole.budgets[place].floor + whole.budgets[place].reserved
     graphs = [plan.graph for plan in whole.plans]
-    total += sum(state.type.nbytes for graph in graphs for state in graph.states if graph.place_of(state.slot) == place)
+    total += sum(
+        state.starting_bytes for graph in graphs for state in graph.states if graph.place_of(state.slot) == place
+    )
     backends = {placed.backend for graph in graphs for placed in graph.placements.values() if placed.place == place}
     for backend in backends:
         shares = whole.lanes * largest_runs[backend]

@@ -9,6 +9,7 @@ from tightrope.schemas.errors import PipelineError
 
 
 def checked_cores(cores: Sequence[int] | None) -> frozenset[int]:
+    """Give the cores that a pipeline asks for, or raise PipelineError if this process cannot keep to them."""
     if not cores:
         return frozenset()
     if not hasattr(os, "sched_setaffinity"):
@@ -19,6 +20,6 @@ def checked_cores(cores: Sequence[int] | None) -> frozenset[int]:
 
 
 def keep_to(cores: frozenset[int]) -> None:
-    """For the calling thread alone. With no cores it gets the process's again."""
+    """Keep the calling thread on these cores. With none, it may use all of the process's again."""
     allowed = os.sched_getaffinity(os.getpid())
-    os.sched_setaffinity(0, cores & allowed or allowed)
+    os.sched_setaffinity(0, (cores & allowed) or allowed)

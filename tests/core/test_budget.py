@@ -1,8 +1,5 @@
 """The promise, as real resident memory in a child process."""
 
-import json
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -11,21 +8,8 @@ from PIL import Image
 
 from support.command import lines_of, named_budget, tightrope, written
 from support.graphs import layers, model, node, one_model, plain, saved
-from support.memory import MiB, watch
-
-PRELUDE = """
-import json, sys, numpy as np
-from tightrope import BudgetError, Pipeline, Runtime
-def status(name):
-    return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(name))
-before = status("VmRSS")
-"""
-
-
-def in_a_host_program(script):
-    done = watch([sys.executable, "-c", PRELUDE + script])
-    assert done.status == 0, done.stderr
-    return json.loads(done.stdout)
+from support.host_program import in_a_host_program
+from support.memory import MiB
 
 
 def test_two_models_with_room_for_one_stay_level(tmp_path):
