@@ -1,7 +1,8 @@
 """A fake engine that keeps its own books, and objects to whatever a real one would.
 
 A model is JSON: {"weights": [MiB of each layer], "work": MiB, "add": n}. Each layer adds `add` to its input. It runs
-on `cpu` and on `toy`, a device with memory of its own.
+on `cpu` and on `toy`, a device with memory of its own. With "free", it takes any number of rows and needs its work
+memory for each. With "greed", a run needs that many times the work memory that it was measured at.
 """
 
 import json
@@ -45,8 +46,9 @@ class Books:
 BOOKS = Books()
 
 
-def strict_model(weights, work=1, add=1, seconds=0, scaling=None, **settings):
-    data = json.dumps({"weights": weights, "work": work, "add": add, "seconds": seconds, "scaling": scaling}).encode()
+def strict_model(weights, work=1, add=1, seconds=0, scaling=None, free=False, greed=1, **settings):
+    model = {"weights": weights, "work": work, "add": add, "seconds": seconds, "scaling": scaling}
+    data = json.dumps(model | {"free": free, "greed": greed}).encode()
     return {"data": data, "cache": False, "engine": f"{__name__}:StrictBackend", **settings}
 
 
@@ -74,7 +76,8 @@ class StrictModel(Model):
         BOOKS.change(self.backend.place, self.segment.weight_bytes)
 
     def run(self, inputs, caller):
-        (given,), backend, work = inputs, self.backend, self.segment.recipe["work"]
+        (given,), backend = inputs, self.backend
+        work = self.segment.recipe["work"] * type_of(given).shape[0]
         BOOKS.require(self.is_loaded, "run while unloaded")
         BOOKS.require(isinstance(given, ToyTensor) == (backend.place == "toy"), "a tensor from the wrong place")
         with BOOKS.lock:
@@ -109,7 +112,9 @@ class StrictBackend(Backend):
 
     @classmethod
     def inspect(cls, file):
-        return Inspection(Signature({"x": TENSOR}, {"y": TENSOR}, sum(json.loads(file.data)["weights"]) * MiB))
+        model = json.loads(file.data)
+        kind = TensorType("float32", (None, WIDTH)) if model["free"] else TENSOR
+        return Inspection(Signature({"x": kind}, {"y": kind}, sum(model["weights"]) * MiB))
 
     @classmethod
     def prepare(cls, job):
@@ -124,7 +129,7 @@ class StrictBackend(Backend):
                 sum(group) * MiB,
                 carry_bytes=TENSOR.nbytes,
                 cached=False,
-                recipe={"work": model["work"] * MiB, "add": model["add"] * len(group)},
+                recipe={"work": int(model["work"] * model["greed"] * MiB), "add": model["add"] * len(group)},
             )
             for index, group in enumerate(groups)
         )
