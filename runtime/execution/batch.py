@@ -57,6 +57,8 @@ class Batch:
         self._reserved = 0  # For tensors that are yet to come.
 
     def is_wanted(self) -> bool:
+        if len(self.slices) == 1:
+            return self.is_open and self.slices[0].row.task.is_live
         return self.is_open and any(part.row.task.is_live for part in self.slices)
 
     def reserve(self, nbytes: int, *, wait: bool = True) -> None:
@@ -78,10 +80,12 @@ class Batch:
             tensor, nbytes = self.tensors.pop(name, None), self._sizes.pop(name, 0)
             if reuse_pages and nbytes and (pages := pages_of(tensor)):
                 self._claim.release_pages(pages)
-            else:
+            elif nbytes:
                 self._claim.release(nbytes)
 
     def close(self) -> None:
+        if not self.is_open:
+            return
         self.is_open = False
         self.drop(list(self.tensors))
         self._claim.release(self._reserved)

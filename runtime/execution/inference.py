@@ -17,7 +17,6 @@ from tightrope.runtime.execution.rows import Row
 from tightrope.runtime.execution.window import Window
 from tightrope.runtime.graph.steps import Infer
 from tightrope.runtime.memory.weights import Weights
-from tightrope.runtime.planning.needs import last_reader_of_inputs
 from tightrope.schemas.facts import HOST, RunSizes, Segment
 from tightrope.schemas.types import TensorType, Type
 from tightrope.schemas.values import Typed, size_of, type_of
@@ -124,14 +123,13 @@ class Inference:
 
     def _run_segments(self, batches: list[Batch]) -> None:
         window, step, segments = self._window, self._step, self._facts.segments
-        last_read = {name: index for index, segment in enumerate(segments) for name in segment.inputs}
-        inputs_end = last_reader_of_inputs(window.graph, step) if len(segments) > 1 else -1
+        route = window.bound.routes[id(step)]
         has_loaded = False
         for index, (segment, weights) in enumerate(zip(segments, window.sessions.weights[step.model], strict=True)):
             wanted = [batch for batch in batches if batch.is_wanted()]
             if not wanted:
                 break
-            position = window.bound.positions[id(step)] + index
+            position = route.position + index
             self._claim.move_to(position)
             try:
                 has_loaded |= self._pin(index, segment, weights)
@@ -142,12 +140,11 @@ class Inference:
             try:
                 if window.pipeline.reads_ahead:
                     self._read_ahead(position)
-                done_with = [name for name in segment.inputs if last_read[name] == index and name not in step.outputs]
                 for batch in wanted:
-                    self._advance(batch, index, weights, done_with)
+                    self._advance(batch, index, weights, route.done_with[index])
             finally:
                 self._claim.unpin(weights)
-            if index == inputs_end:
+            if index == route.inputs_end:
                 window.free(self._rows, [slot for slot in step.frees if slot not in step.writes])
         for batch in batches:
             batch.close()

@@ -11,11 +11,12 @@ from time import perf_counter
 
 from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.graph.plan import Plan, RuntimePlan
-from tightrope.runtime.graph.steps import BackendKey, Graph
+from tightrope.runtime.graph.steps import BackendKey, Graph, Infer
 from tightrope.runtime.graph.walk import Phase, blocks, phases
 from tightrope.runtime.memory.manager import MemoryManager
 from tightrope.runtime.memory.weights import Weights
 from tightrope.runtime.planning.eviction import Cycle
+from tightrope.runtime.planning.needs import last_reader_of_inputs
 from tightrope.schemas.document import Document
 from tightrope.schemas.facts import RunSizes
 
@@ -39,6 +40,25 @@ class SessionSet:
 
 
 @dataclass(frozen=True, slots=True)
+class SegmentRoute:
+    """What an infer step frees as it goes through its model's segments. It is worked out once for a plan."""
+
+    position: int  # Of its first segment, in the cycle.
+    done_with: tuple[tuple[str, ...], ...]  # For each segment, the tensors that no later one reads.
+    inputs_end: int | None  # The segment after which the step's own inputs can go, if that is not the only one.
+
+
+def _route(graph: Graph, step: Infer, position: int) -> SegmentRoute:
+    segments = graph.facts[step.model].segments
+    last_read = {name: index for index, segment in enumerate(segments) for name in segment.inputs}
+    done_with = tuple(
+        tuple(name for name in segment.inputs if last_read[name] == index and name not in step.outputs)
+        for index, segment in enumerate(segments)
+    )
+    return SegmentRoute(position, done_with, last_reader_of_inputs(graph, step) if len(segments) > 1 else None)
+
+
+@dataclass(frozen=True, slots=True)
 class BoundPlan:
     """A plan with the sessions that carry it out. A window keeps the one that it started with."""
 
@@ -49,7 +69,7 @@ class BoundPlan:
     lane_sessions: SessionSet  # For a window that shares the cores with others.
     all_thread_sessions: SessionSet  # For a window that has them all. It may be the same set.
     phases: Mapping[int, tuple[Phase, ...]]  # By the id of each block of steps.
-    positions: Mapping[int, int]  # By the id of each infer step: where its first segment is in the cycle.
+    routes: Mapping[int, SegmentRoute]  # By the id of each infer step.
     run_sizes: dict[tuple[object, ...], RunSizes] = field(default_factory=dict)  # By model and input types.
     learned_work: dict[tuple[str, int], int] = field(default_factory=dict)  # Where the estimate fell short.
     accepted: set[tuple[object, ...]] = field(default_factory=set)  # Input types that a model is known to take.
@@ -106,12 +126,13 @@ class LoadedPipeline:
         lane_sessions = all_thread_sessions = self._sessions(plan, whole, memory, graph.threads // lanes)
         if whole.has_all_thread_sessions:
             all_thread_sessions = self._sessions(plan, whole, memory, graph.threads)
-        positions: dict[int, int] = {}
+        routes: dict[int, SegmentRoute] = {}
         for position, need in enumerate(need for need in plan.needs if need.segment):
-            positions.setdefault(id(need.step), position)
+            if isinstance(need.step, Infer) and id(need.step) not in routes:
+                routes[id(need.step)] = _route(graph, need.step, position)
         all_phases = {id(steps): tuple(phases(steps)) for steps in blocks(graph.steps)}
         backends = tuple(dict.fromkeys(placement.backend for placement in graph.placements.values()))
-        self.bound = BoundPlan(plan, whole, lanes, backends, lane_sessions, all_thread_sessions, all_phases, positions)
+        self.bound = BoundPlan(plan, whole, lanes, backends, lane_sessions, all_thread_sessions, all_phases, routes)
         self.window_size = min(plan.batch_sizes.window, max(map(graph.batch_limit, graph.facts), default=1))
         self._windows_run = 0
 

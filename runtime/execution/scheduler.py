@@ -36,6 +36,7 @@ class Scheduler:
     def __init__(self, memory: MemoryManager, most_pending: int, most_pending_bytes: int) -> None:
         self._memory = memory
         self._lock = memory.lock
+        self._mutex = memory.lock.mutex
         self._changed = memory.lock.changed
         self._most_pending = most_pending
         self._most_pending_bytes = most_pending_bytes
@@ -57,7 +58,7 @@ class Scheduler:
 
     def submit(self, tasks: Sequence[Task], *, is_bounded: bool = False) -> None:
         """Queue tasks. Only bounded ones can raise Busy: callers that wait for their results bound themselves."""
-        with self._changed:
+        with self._mutex:
             for task in tasks:
                 if task.pipeline.is_closed:
                     raise PipelineError("the pipeline is closed")
@@ -73,7 +74,7 @@ class Scheduler:
 
     def run_here(self, task: Task) -> bool:
         """Run a task on the caller's thread if it could start at once, and say whether it did."""
-        with self._changed:
+        with self._mutex:
             if self._queue or (task.stream and task.stream.is_busy):
                 return False
             if not self._has_free_lane() or self._must_be_passed(task) or not self._has_room_for(task):
@@ -86,7 +87,7 @@ class Scheduler:
         return True
 
     def cancel(self, task: Task) -> None:
-        with self._changed:
+        with self._mutex:
             task.cancel()
             was_waiting = self._queue.remove(task)
             if was_waiting:
@@ -97,7 +98,7 @@ class Scheduler:
 
     def withdraw(self, task: Task) -> bool:
         """Forget a task that is waiting or done, as if it had never been submitted. Returns False if it is running."""
-        with self._changed:
+        with self._mutex:
             if self._queue.remove(task):
                 self.pending -= 1
                 return True
@@ -107,7 +108,7 @@ class Scheduler:
 
     def retire(self, pipeline: LoadedPipeline) -> None:
         """Cancel all of a pipeline's work, and wait until its windows have ended."""
-        with self._changed:
+        with self._mutex:
             pipeline.is_closed = True
             for window in self._running:
                 if window.pipeline is pipeline:
@@ -127,7 +128,7 @@ class Scheduler:
     def paused(self) -> Iterator[None]:
         """Let the running windows end or stall, and start no others until the block ends."""
         try:
-            with self._changed:
+            with self._mutex:
                 self._pauses += 1
                 if self._running:
                     self.watch_for_stalls()
@@ -135,17 +136,17 @@ class Scheduler:
                 self._changed.wait_for(lambda: len(self._running) == self._stalled)
             yield
         finally:
-            with self._changed:
+            with self._mutex:
                 self._pauses -= 1
                 self._wake_lanes()
 
     def plans_in_use(self) -> list[BoundPlan]:
-        with self._changed:
+        with self._mutex:
             return [window.bound for window in self._running]
 
     def running_seconds(self, pipeline: LoadedPipeline) -> float:
         """Give how long the pipeline's oldest window has been running, or 0 if none is."""
-        with self._changed:
+        with self._mutex:
             starts = [window.started for window in self._running if window.pipeline is pipeline]
         return perf_counter() - min(starts) if starts else 0.0
 
@@ -156,7 +157,7 @@ class Scheduler:
             self._watchdog.start()
 
     def close(self) -> None:
-        with self._changed:
+        with self._mutex:
             self._closed.set()
             self._changed.notify_all()
         for thread in (*self._threads, self._watchdog):
@@ -186,7 +187,7 @@ class Scheduler:
 
     def _lane(self) -> None:
         while True:
-            with self._changed:
+            with self._mutex:
                 while (window := self._next_window()) is None:
                     if self._closed.is_set():
                         return
@@ -204,7 +205,7 @@ class Scheduler:
             run_window(window)
         finally:
             _this_thread.scheduler = outer
-            with self._changed:
+            with self._mutex:
                 finished = self._close_window(window)
             for task in finished:
                 task.finish()
@@ -318,7 +319,7 @@ class Scheduler:
 
     def _watch(self) -> None:
         while not self._closed.wait(_WATCH_SECONDS):
-            with self._changed:
+            with self._mutex:
                 self._changed.wait_for(lambda: self._queue or self._pauses or self._closed.is_set())
                 self._find_stalls()
 
@@ -333,7 +334,7 @@ class Scheduler:
 
     def _resume(self, window: Window) -> None:
         """Give a stalled window whose op has returned its room back. It must not allocate while a plan is installed."""
-        with self._changed:
+        with self._mutex:
             self._changed.wait_for(lambda: not (window.has_stalled and self._pauses))
             if window.has_stalled:
                 window.has_stalled = False

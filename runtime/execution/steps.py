@@ -89,7 +89,8 @@ class _BlockRunner(StepVisitor):
                     started = perf_counter()
                     self._call(call, row)
                     window.note_time(call.name, started)
-                window.free((row,), call.frees)
+                if call.frees:
+                    window.free((row,), call.frees)
         if window.claims[HOST].pool.is_tight:
             window.claims[HOST].trim()
 

@@ -65,7 +65,8 @@ class Window:
         for row in rows:
             for slot in slots:
                 row.values.pop(slot, None)
-                self.claim_for(slot).release(row.sizes.pop(slot, 0))
+                if nbytes := row.sizes.pop(slot, 0):
+                    self.claim_for(slot).release(nbytes)
 
     def run_op(self, op: Op, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
         """Call an op. This is the one place where a window can be found to have stalled."""

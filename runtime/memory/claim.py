@@ -79,7 +79,7 @@ class Claim:
         more = self._used + nbytes - self._held
         if more > 0:
             self._extend(self._used + nbytes + self._pinned, wait=wait)
-            with self.pool.lock.changed:
+            with self.pool.lock.mutex:
                 self.pool.take(more, check_real_use=more >= _SMALL_BYTES)
             self._held += more
         self._used += nbytes
@@ -98,7 +98,7 @@ class Claim:
         finally:
             self.release(nbytes)
             self.trim()
-            with self.pool.lock.changed:
+            with self.pool.lock.mutex:
                 self._share.limit = min(self._share.limit, max(limit, self._held + self._pinned))
                 self.pool.lock.changed.notify_all()
 
@@ -108,7 +108,7 @@ class Claim:
             self.trim()
             self._extend(self._held + self._pinned + nbytes, wait=False)
         pool = self.pool
-        with pool.lock.changed:
+        with pool.lock.mutex:
             pages = next((idle for idle in reversed(pool.idle_pages) if len(idle) == nbytes), None)
             if pages:
                 pool.idle_pages.remove(pages)
@@ -123,7 +123,7 @@ class Claim:
         self._held -= len(pages)
         self._used -= len(pages)
         pool = self.pool
-        with pool.lock.changed:
+        with pool.lock.mutex:
             pool.idle_pages.append(pages)
             while sum(map(len, pool.idle_pages)) > pool.limits.most_idle_page_bytes:
                 pool.drop_idle_pages()
@@ -134,7 +134,7 @@ class Claim:
             self.reserve(nbytes - self._used)
         self._used -= nbytes
         self._held -= nbytes
-        with self.pool.lock.changed:
+        with self.pool.lock.mutex:
             self._share.limit -= nbytes
             self.pool.used -= nbytes
             reservation.change_by(nbytes)
@@ -148,7 +148,7 @@ class Claim:
             elif freed > THREAD_HEAP_BYTES or (freed > _SMALL_BYTES and not self.pool.can_spare_freed_heap()):
                 trim_heap(freed)
         if freed:
-            with self.pool.lock.changed:
+            with self.pool.lock.mutex:
                 self.pool.used -= freed
             self._held = self._used
 
@@ -160,7 +160,7 @@ class Claim:
                 self.trim()
                 self._extend(self._held + weights.nbytes)
             self._pinned = weights.nbytes
-        with pool.lock.changed:
+        with pool.lock.mutex:
             weights.pins += 1
             if weights not in pool.loaded:
                 pool.take(weights.nbytes, check_real_use=True)
@@ -180,13 +180,13 @@ class Claim:
 
     def unpin(self, weights: Weights) -> None:
         self._pinned = 0
-        with self.pool.lock.changed:
+        with self.pool.lock.mutex:
             weights.pins -= 1
 
     def add_fixed_if_spare(self, nbytes: int) -> bool:
         """Add to the pool's fixed bytes if no window would get less for it. Say whether it did."""
         pool = self.pool
-        with pool.lock.changed:
+        with pool.lock.mutex:
             if nbytes > min(pool.spare, pool.room()):
                 return False
             pool.add_fixed(nbytes)
@@ -196,14 +196,14 @@ class Claim:
         """Add to the pool's fixed bytes as if this claim grew by that much, or raise Shortage."""
         self.trim()
         self._extend(self._held + self._pinned + nbytes, may_shrink_others=False)
-        with self.pool.lock.changed:
+        with self.pool.lock.mutex:
             self._share.limit -= min(nbytes, max(0, nbytes - self.pool.room()))
             self.pool.add_fixed(nbytes)
 
     def close(self) -> None:
         self._used = 0
         self.trim()
-        with self.pool.lock.changed:
+        with self.pool.lock.mutex:
             self.pool.shares.remove(self._share)
 
     def _extend(self, limit: int, *, wait: bool = True, may_shrink_others: bool = True) -> None:
@@ -213,14 +213,14 @@ class Claim:
         pool, lock = self.pool, self.pool.lock
         if pool.place == HOST and pool.is_tight:
             map_large_blocks()
-        with lock.changed:
+        with lock.mutex:
             if self._try_limit(limit):
                 return
             if not wait or lock.a_claim_is_waiting:
                 raise self._shortage(limit, is_alone=False)
             lock.a_claim_is_waiting = True
         try:
-            with lock.changed:
+            with lock.mutex:
                 lock.changed.wait_for(lambda: self._try_limit(limit) or len(pool.shares) == 1)
                 if self._share.limit < limit:
                     limit += self._stop_keeping_weights()
@@ -229,11 +229,11 @@ class Claim:
             if may_shrink_others:
                 for shrink in pool.shrink_callbacks:
                     shrink()
-            with lock.changed:
+            with lock.mutex:
                 if not self._try_limit(limit):
                     raise self._shortage(limit, is_alone=True)
         finally:
-            with lock.changed:
+            with lock.mutex:
                 lock.a_claim_is_waiting = False
                 lock.changed.notify_all()
 

@@ -68,7 +68,7 @@ class Pool:
 
     def set_limits(self, limits: PoolLimits) -> None:
         """Take on a new plan. Reservations are kept, and the work blocks are taken to be at their planned size."""
-        with self.lock.changed:
+        with self.lock.mutex:
             self.reserved += max(0, self.queued - limits.queue) - self.queue_overflow
             self.limits = limits
             self.add_fixed(limits.fixed + self.reserved - self.fixed)
@@ -118,7 +118,7 @@ class Pool:
 
     def evict_idle(self, unwanted: Iterable[Weights] | None = None) -> None:
         """Unload these weights, or else all weights and idle pages, as far as no window is using them."""
-        with self.lock.changed:
+        with self.lock.mutex:
             for weights in list(self.loaded if unwanted is None else unwanted):
                 if weights in self.loaded and not weights.pins:
                     self._evict(weights)

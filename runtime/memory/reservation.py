@@ -22,7 +22,7 @@ class Reservation:
     def grow_if_spare(self, nbytes: int) -> bool:
         """Grow only if no window, running or planned, would get less for it. Say whether it grew."""
         pool = self.pool
-        with pool.lock.changed:
+        with pool.lock.mutex:
             cost = self._cost_of(nbytes)
             if cost > 0 and cost > min(pool.spare, pool.room()):
                 return False
@@ -32,7 +32,7 @@ class Reservation:
     def grow(self, nbytes: int, *, seconds: float | None) -> bool:
         """Grow if one item can still run, waiting up to `seconds` for windows to make way. Say whether it did."""
         pool, lock = self.pool, self.pool.lock
-        with lock.changed:
+        with lock.mutex:
             cost = self._cost_of(nbytes)
             if cost > 0 and cost > pool.reservable:
                 return False
@@ -49,7 +49,7 @@ class Reservation:
 
     def shrink_to(self, nbytes: int) -> None:
         if nbytes < self.nbytes:
-            with self.pool.lock.changed:
+            with self.pool.lock.mutex:
                 self.change_by(min(0, nbytes - self.nbytes))
 
     def release(self) -> None:

@@ -35,7 +35,8 @@ class WorkBlock:
         self._in_use = 0
         self._largest = 0  # The largest run since the pages were last released.
         self._turnstile = threading.Lock()  # First come, first served, so that small runs cannot starve a large one.
-        self._changed = threading.Condition(threading.Lock())
+        self._mutex = threading.Lock()
+        self._changed = threading.Condition(self._mutex)
         pool.shrink_callbacks.append(self._shrink_to_least)
 
     def set_planned_size(self, nbytes: int) -> None:
@@ -49,7 +50,7 @@ class WorkBlock:
         while True:
             if nbytes * self._pool.limits.lanes > self.size:
                 self._grow(claim, nbytes)
-            with self._turnstile, self._changed:
+            with self._turnstile, self._mutex:
                 if nbytes <= self.size:
                     share = self.size if takes_all else nbytes
                     while self._in_use + share > self.size:
@@ -59,9 +60,10 @@ class WorkBlock:
                     return share
 
     def leave(self, share: int) -> None:
-        with self._changed:
+        with self._mutex:
             self._in_use -= share
-            self._changed.notify_all()
+            if self._turnstile.locked():  # Whoever waits for room holds it.
+                self._changed.notify()
 
     def window_ended(self, largest_run: int) -> None:
         """Let memory fall again after a large item, once a window has passed that needed much less."""
@@ -111,11 +113,11 @@ class WorkBlock:
     def _resizing(self, counted: int) -> Iterator[None]:
         """Keep runs out, and afterwards bring the pool in line with the size, even if the engine refused a new one."""
         with self._turnstile:
-            with self._changed:
+            with self._mutex:
                 self._changed.wait_for(lambda: not self._in_use)
             before = self.size
             try:
                 yield
             finally:
-                with self._pool.lock.changed:
+                with self._pool.lock.mutex:
                     self._pool.add_fixed(_growth(before, self.size) - counted)

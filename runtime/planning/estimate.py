@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
 from tightrope.nodes.input_kind import InputKind
@@ -82,6 +83,7 @@ class _Estimator(StepVisitor):
         self._waiting_slots: set[int] = set()  # Their sizes depend on a model that has not been measured.
         self.probes: dict[str, Probes] = {}  # For each model that has not been measured.
         self.waiting_models: set[str] = set()  # Their probes read such a slot.
+        self._steps_by_model = Counter(step.model for step in walk(graph.steps) if isinstance(step, Infer))
         self._growing_states = {state.current for state in graph.states if state.ranges}
         self.visit_block(graph.steps)
 
@@ -191,10 +193,9 @@ class _Estimator(StepVisitor):
 
     def _fixed_axes(self, step: Infer, name: str, certain: TensorType) -> tuple[int, ...]:
         """Give the axes of an input that have one size in every run. Another step may run the model on other sizes."""
-        uses = [other for other in walk(self._graph.steps) if isinstance(other, Infer) and other.model == step.model]
         port = self._graph.models[step.model].ports[name]
         fixed = {axis for axis, size in enumerate(port.type.shape or ()) if size}
-        if len(uses) == 1:
+        if self._steps_by_model[step.model] == 1:
             fixed |= {axis for axis, size in enumerate(certain.shape or ()) if size}
         return tuple(sorted(fixed - {0} if port.joined else fixed))
 

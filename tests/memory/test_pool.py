@@ -53,7 +53,7 @@ def weights_of(nbytes):
 
 
 def claim_on(pool, limit, staying=(), cycle=()):
-    with pool.lock.changed:
+    with pool.lock.mutex:
         return Claim(pool, limit, frozenset(staying), Cycle(cycle))
 
 
@@ -101,7 +101,7 @@ def test_a_claim_waits_to_grow_and_a_second_one_may_not():
         second.reserve(80)
     assert not shortage.value.is_alone
     second.close()
-    with pool.lock.changed:
+    with pool.lock.mutex:
         pool.lock.changed.notify_all()
     growing.join()
     assert pool.used == 80
