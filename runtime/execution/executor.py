@@ -13,13 +13,13 @@ from tightrope.runtime.graph.plan import Budget, RuntimePlan
 from tightrope.runtime.graph.steps import BackendKey, Call, Graph
 from tightrope.runtime.graph.walk import walk
 from tightrope.runtime.memory.manager import MemoryManager
-from tightrope.runtime.memory.reservation import Reservation
 from tightrope.runtime.planning.refusals import preparing_refusal
 from tightrope.runtime.system.child import ChildOutOfMemory, children_limited_to
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import MiB
 
 _LEAST_SHARED_ROOM = 128 * MiB  # With less, a child would do its work badly or not at all.
+_PATIENCE_SECONDS = 5.0  # For running windows to make way for a child.
 
 
 class Executor:
@@ -64,8 +64,8 @@ class Executor:
             return None
         host = self.memory.pools[HOST]
         nbytes = max(host.reservable // 2, _LEAST_SHARED_ROOM)
-        reservation = Reservation(host)
-        if not reservation.grow(nbytes, seconds=None):
+        reservation = self.memory.child_room
+        if not reservation.grow(nbytes, seconds=_PATIENCE_SECONDS):
             return None
         stack.callback(reservation.release)
         self.has_shared_with_children = True

@@ -242,10 +242,10 @@ class Scheduler:
         pipeline = task.pipeline
         if pipeline.is_closed or pipeline.running >= pipeline.bound.lanes:
             return True
+        if task.runs_alone:
+            return bool(self._stalled or self._memory.child_room.nbytes)
         if not self._stalled:
             return False
-        if task.runs_alone:
-            return True
         least = pipeline.bound.plan.least
         is_short = any(pool.room() < least.get(place, 0) for place, pool in self._memory.pools.items())
         return is_short and not self._working_windows()

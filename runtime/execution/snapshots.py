@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import copy
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -22,23 +23,29 @@ def may_be_refilled(items: Iterable[Any]) -> bool:
 
 def snapshot(value: Any) -> Any:
     """Give a copy of a value whose memory its maker could reuse, and any other value as it is."""
+    try:
+        return _copy_of(value)
+    except (ValueError, TypeError, OSError, BufferError, RuntimeError):
+        return value  # It cannot be read, so the pipeline will fail this item and say why.
+
+
+def _copy_of(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, list | tuple):
-        return type(value)(map(snapshot, value)) if type(value) in (list, tuple) else value
-    if isinstance(value, bytearray):
-        return bytes(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_of, value))
+    if isinstance(value, bytearray | array.array):
+        return copy.copy(value)
     if isinstance(value, memoryview):
-        is_bytes = value.ndim == 1 and value.itemsize == 1
+        is_bytes = value.ndim == 1 and value.format == "B"
         return memoryview(value.tobytes()) if is_bytes else np.array(value)
     if _is_pil_image(value):
-        return value if getattr(value, "tile", None) else value.copy()  # One with tiles to read is still in its file.
+        # One with tiles to read is still in its file, where only seeking to another frame could change it.
+        is_in_its_file = getattr(value, "tile", None) and not getattr(value, "is_animated", False)
+        return value if is_in_its_file else value.copy()
     if _is_foreign_array(value):
-        try:
-            return (np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)).copy()
-        except (ValueError, TypeError, BufferError, RuntimeError):
-            return value  # The pipeline will fail this item, and say why.
-    return np.array(value) if isinstance(value, array.array) else value
+        return (np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)).copy()
+    return value
 
 
 def snapshot_bytes(value: Any) -> int:

@@ -98,7 +98,7 @@ class Window:
             return
         if not isinstance(error, Shortage):
             task.fail(item_error(node, error, op))
-        elif error.is_alone and self.is_narrow:
+        elif error.is_alone and self.is_narrow and not self.memory.child_room.nbytes:
             task.was_crowded = self.memory.pools[HOST].queue_overflow > 0
             task.fail(too_large(node, error, self.bound, self.memory, task.inputs))
         else:

@@ -12,6 +12,7 @@ from tightrope.runtime.memory.floor import Floor
 from tightrope.runtime.memory.library_pages import file_backed_bytes, level_library_pages
 from tightrope.runtime.memory.lock import PoolLock
 from tightrope.runtime.memory.pool import Pool, PoolLimits
+from tightrope.runtime.memory.reservation import Reservation
 from tightrope.runtime.memory.weights import Weights, bytes_of
 from tightrope.runtime.memory.work_block import WorkBlock
 from tightrope.runtime.system.memory import (
@@ -41,6 +42,7 @@ class MemoryManager:
         self.stated = stated
         self.lock = PoolLock()
         self.pools = {HOST: Pool(HOST, self.lock)}
+        self.child_room = Reservation(self.pools[HOST])  # It is for a child process that runs beside the windows.
         self.work_blocks: dict[BackendKey, WorkBlock] = {}
         self._is_whole_process = is_whole_process
         self._set_aside = set_aside

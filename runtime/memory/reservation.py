@@ -29,7 +29,7 @@ class Reservation:
             self.change_by(nbytes)
         return True
 
-    def grow(self, nbytes: int, *, seconds: float | None) -> bool:
+    def grow(self, nbytes: int, *, seconds: float) -> bool:
         """Grow if one item can still run, waiting up to `seconds` for windows to make way. Say whether it did."""
         pool, lock = self.pool, self.pool.lock
         with lock.mutex:

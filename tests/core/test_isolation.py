@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from support.graphs import layers, one_model, saved
 from tightrope import EngineError, InputError, Op, Pipeline, PipelineError, Runtime
@@ -142,6 +142,15 @@ def test_map_keeps_a_picture_that_its_source_paints_over():
         assert [result["rgb"][0, 0, 0] for result in list(pipeline.map(frames()))] == list(range(8))
 
 
+def test_map_keeps_each_frame_of_an_animation(tmp_path):
+    first, *rest = (Image.new("L", (8, 8), 10 * number) for number in range(8))
+    first.save(tmp_path / "pages.tif", save_all=True, append_images=rest)
+    spec = {"inputs": {"photo": "image"}, "nodes": {"rgb": {"op": "decode"}}}
+    with Pipeline(spec) as pipeline, Image.open(tmp_path / "pages.tif") as pages:
+        results = list(pipeline.map(ImageSequence.Iterator(pages)))
+    assert [result["rgb"][0, 0, 0] for result in results] == list(range(0, 80, 10))
+
+
 @pytest.mark.parametrize("source", [list, iter])
 def test_a_stream_without_state_keeps_its_order(source):
     class Slow(Op):
@@ -214,6 +223,30 @@ def test_preparing_a_pipeline_does_not_pause_the_others(tmp_path, monkeypatch, m
         working = Pipeline(calling(str.upper), runtime=runtime)
         Pipeline(one_model(saved(layers(1, 8), tmp_path / "m.onnx")), runtime=runtime)
     assert answers == ["A"]
+
+
+def test_an_item_that_needs_the_room_of_a_child_waits_for_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))
+    waiting, prepare = [], stage.prepare
+
+    class Greedy(Op):
+        def cost(self, word):
+            return 300 << 20
+
+        def run(self, word):
+            return word
+
+    def prepare_and_submit(*arguments):
+        facts = prepare(*arguments)
+        waiting.append(working.submit("a"))
+        assert futures.wait(waiting, 0.1).not_done
+        return facts
+
+    monkeypatch.setattr(stage, "prepare", prepare_and_submit)
+    with Runtime("400MiB") as runtime:
+        working = Pipeline({"inputs": {"x": "text"}, "nodes": {"out": {"op": Greedy}}}, runtime=runtime)
+        Pipeline(one_model(saved(layers(1, 8), tmp_path / "m.onnx")), runtime=runtime)
+        assert waiting[0].result(PATIENCE)["out"] == "a"
 
 
 def test_cancelling_waiting_items_takes_linear_work():
