@@ -213,8 +213,8 @@ def test_preparing_a_pipeline_does_not_pause_the_others(tmp_path, monkeypatch, m
     monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))
     answers, prepare = [], stage.prepare
 
-    def prepare_and_ask(*arguments):
-        facts = prepare(*arguments)
+    def prepare_and_ask(*arguments, **options):
+        facts = prepare(*arguments, **options)
         answers.append(working.submit("a").result(PATIENCE)["out"])
         return facts
 
@@ -236,8 +236,8 @@ def test_an_item_that_needs_the_room_of_a_child_waits_for_it(tmp_path, monkeypat
         def run(self, word):
             return word
 
-    def prepare_and_submit(*arguments):
-        facts = prepare(*arguments)
+    def prepare_and_submit(*arguments, **options):
+        facts = prepare(*arguments, **options)
         waiting.append(working.submit("a"))
         assert futures.wait(waiting, 0.1).not_done
         return facts
