@@ -38,6 +38,12 @@ def _sums_can_overflow() -> bool:
     return platform.machine().lower() in ("x86_64", "amd64") and not any("VNNI" in name for name in cpu_identity())
 
 
+def _release_memory() -> None:
+    """Give back the last step's heap, and the code that only it ran. Each step uses other parts of the libraries."""
+    trim_heap(_FREED_BYTES)
+    shed_library_pages()
+
+
 class _Quantiser:
     """Each stage takes the segment from one file and leaves it there, so that no two hold its weights at once."""
 
@@ -54,10 +60,10 @@ class _Quantiser:
     def segment(self, span: Span, *, calibrate: bool) -> onnx.ModelProto:
         """Quantise one span. Its matrix products find their ranges as they run; its convolutions need `calibrate`."""
         self._simplify(span)
-        trim_heap(_FREED_BYTES)
+        _release_memory()
         if calibrate and self._samples:
             self._quantise_convolutions(span)
-            trim_heap(_FREED_BYTES)
+            _release_memory()
         self._tools.quantize_dynamic(
             self._path,
             self._path,
@@ -66,7 +72,7 @@ class _Quantiser:
             reduce_range=_sums_can_overflow(),
             extra_options={"DefaultTensorType": TensorProto.FLOAT},
         )
-        trim_heap(_FREED_BYTES)
+        _release_memory()
         return onnx.load(self._path)
 
     def _simplify(self, span: Span) -> None:
@@ -100,7 +106,7 @@ class _Quantiser:
                 ranges[node.output[0]] = ranges[node.input[0]]
             if node.output[0] in outputs:
                 self._ranges_at_cuts[outputs[node.output[0]]] = ranges[node.output[0]]
-        trim_heap(_FREED_BYTES)
+        _release_memory()
         if chosen:
             self._fix_ranges([node.name for node in chosen], ranges)
 
