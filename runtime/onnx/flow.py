@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import graphlib
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from tightrope.runtime.onnx.skeleton import bytes_of, dense_bytes_of, subgraphs, tensors_in_node
+from tightrope.runtime.onnx.skeleton import bytes_of, dense_bytes_of, is_external, subgraphs, tensors_in_node
 from tightrope.schemas.errors import PipelineError
 
 _RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
@@ -58,6 +59,19 @@ def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
     graph.node.extend(copies)
 
 
+def filled_constants(graph: GraphProto) -> dict[str, int]:
+    """Give the size of each tensor that ConstantOfShape makes from a constant. Engines fold those into weights."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    sizes = {}
+    for node in graph.node:
+        shape = constants.get(node.input[0]) if node.op_type == "ConstantOfShape" else None
+        if shape is not None and shape.data_type == TensorProto.INT64 and not is_external(shape):
+            element_bytes = bytes_of(node.attribute[0].t) if node.attribute else 4
+            sizes[node.output[0]] = element_bytes * max(0, math.prod(numpy_helper.to_array(shape).ravel().tolist()))
+    return sizes
+
+
 def rename(graph: GraphProto, renamed: Callable[[str], str]) -> None:
     """Rename every tensor in a graph, at any depth. Nodes lose their own names."""
     for node in graph.node:
@@ -93,6 +107,7 @@ class Flow:
     def __init__(self, graph: GraphProto) -> None:
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
         self.sparse_weights = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        self._filled = filled_constants(graph)
         constants = weight_names(graph)
         self.inputs = tuple(value.name for value in graph.input if value.name not in constants)
         self.outputs = tuple(value.name for value in graph.output)
@@ -163,4 +178,5 @@ class Flow:
         for holder in (node, *needed.nodes):
             tensors += tensors_in_node(holder)
         sparse_bytes = sum(dense_bytes_of(self.sparse_weights[name]) for name in needed.sparse_weights)
-        return sum(map(bytes_of, tensors)) + sparse_bytes
+        filled_bytes = sum(self._filled.get(holder.output[0], 0) for holder in needed.nodes)
+        return sum(map(bytes_of, tensors)) + sparse_bytes + filled_bytes

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from tightrope.runtime.onnx.flow import weight_names
+from tightrope.runtime.onnx.flow import filled_constants, weight_names
 from tightrope.runtime.onnx.skeleton import Skeleton, all_nodes, bytes_of, dense_bytes_of
 from tightrope.schemas.dtypes import FROM_ONNX
 from tightrope.schemas.facts import Inspection, ModelFile
@@ -40,10 +40,11 @@ def inspect_onnx(file: ModelFile) -> Inspection:
     skeleton = Skeleton(file)
     graph = skeleton.model.graph
     weights = weight_names(graph)
+    stored_bytes = sum(map(bytes_of, skeleton.tensors())) + sum(map(dense_bytes_of, graph.sparse_initializer))
     signature = Signature(
         inputs={value.name: declared_type(value) for value in graph.input if value.name not in weights},
         outputs={value.name: declared_type(value) for value in graph.output},
-        weight_bytes=sum(map(bytes_of, skeleton.tensors())) + sum(map(dense_bytes_of, graph.sparse_initializer)),
+        weight_bytes=stored_bytes + sum(filled_constants(graph).values()),
         metadata={entry.key: entry.value for entry in skeleton.model.metadata_props},
         is_dynamically_quantised=any(node.op_type.startswith("DynamicQuantize") for node in all_nodes(skeleton.model)),
     )

@@ -180,6 +180,7 @@ class _Preparation:
         for checks, frugal in attempts if self._may_be_frugal else attempts[:1]:
             if frugal:
                 probe.stop()
+            shed_library_pages()
             try:
                 optimised = self._optimise(part, position, probe.arrays_for(part) if checks else None, frugal)
                 measured = probe.measure(optimised)

@@ -33,7 +33,8 @@ T = TypeVar("T")
 
 LEAST_ROOM_BYTES = 84 * MiB  # An interpreter with an engine can do no useful work in less.
 _AMPLE_ROOM_BYTES = 512 * MiB
-_CODE_BYTES = 24 * MiB  # The part of the room that is kept for the pages of libraries.
+# The part of the room that is kept for the pages of libraries: at first, and for a child that proved to touch more.
+_CODE_BYTES = (25 * MiB, 40 * MiB)
 _STACK_BYTES = MiB
 _WATCH_SECONDS = 0.002
 # Large blocks go back to the system at once, so that the memory that a child has reserved is memory that it uses.
@@ -60,6 +61,10 @@ class ChildOutOfMemory(EngineError):
             f"{self.doing} needs about {format_size(self.needed_bytes)}, "
             f"and the budget leaves {format_size(self.room_bytes)} for that"
         )
+
+
+class _PassedItsRoom(Exception):
+    pass
 
 
 @contextmanager
@@ -98,13 +103,26 @@ def call_in_child(doing: str, function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _call(doing: str, function: Callable[..., T], arguments: tuple[Any, ...], room: int | None) -> T:
+    usual, ample = _CODE_BYTES
+    with suppress(_PassedItsRoom):
+        return _call_once(doing, function, arguments, room, usual)
+    try:
+        return _call_once(doing, function, arguments, room, ample)
+    except _PassedItsRoom:
+        assert room is not None
+        raise ChildOutOfMemory(doing, room, room + room // 2) from None
+
+
+def _call_once(
+    doing: str, function: Callable[..., T], arguments: tuple[Any, ...], room: int | None, code_bytes: int
+) -> T:
     search_path = os.pathsep.join(filter(None, sys.path))
     environment = os.environ | _HEAP_SETTINGS | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
         assert child.stdin and child.stdout
         try:
-            pickle.dump(room, child.stdin)
+            pickle.dump((room, code_bytes), child.stdin)
             pickle.dump((function, arguments), child.stdin)
             child.stdin.flush()
             if room is not None:
@@ -113,7 +131,7 @@ def _call(doing: str, function: Callable[..., T], arguments: tuple[Any, ...], ro
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             status = child.wait()
             # Many libraries abort when an allocation is refused. With ample room, a crash has another cause.
-            if room is not None and (status == -signal.SIGKILL or (status < 0 and room < _AMPLE_ROOM_BYTES)):
+            if room is not None and status < 0 and room < _AMPLE_ROOM_BYTES:
                 raise ChildOutOfMemory(doing, room, room + room // 2) from None
             cause = f"signal {-status}, perhaps for want of memory" if status < 0 else f"exit status {status}"
             raise EngineError(f"{doing} failed: its process ended with {cause}") from None
@@ -129,7 +147,7 @@ def _call(doing: str, function: Callable[..., T], arguments: tuple[Any, ...], ro
 
 
 def _watch_until_reply(child: subprocess.Popen[bytes], room: int) -> None:
-    """Return when the child has replied or ended. It is killed if its resident memory passes `room` before that."""
+    """Return when the child has replied or ended. Raise _PassedItsRoom if it outgrows `room` before that."""
     assert child.stdout
     replies = select.poll()
     replies.register(child.stdout, select.POLLIN)
@@ -137,7 +155,7 @@ def _watch_until_reply(child: subprocess.Popen[bytes], room: int) -> None:
         while not replies.poll(1000 * _WATCH_SECONDS):
             resident_pages = int(os.pread(sizes.fileno(), 256, 0).split()[1])
             if resident_pages * mmap.PAGESIZE > room:
-                child.kill()
+                raise _PassedItsRoom
 
 
 # The rest of this module is for code that runs in a child.
@@ -177,17 +195,24 @@ def allow_reservations() -> None:
 
 
 def shed_library_pages() -> None:
-    """Drop the resident code of shared libraries, most of which ran only while it was imported."""
+    """Drop the resident code and constants of shared libraries, most of which only importing them touched."""
     if not LINUX:
         return
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, permissions, *rest = line.split(None, 5)
-        if permissions == b"r-xp" and b".so" in rest[-1]:
-            start, end = (int(address, 16) for address in addresses.split(b"-"))
-            libc().madvise(start, end - start, mmap.MADV_DONTNEED)
+    unchanged, mapping = [], None
+    with Path("/proc/self/smaps").open("rb") as lines:
+        for line in lines:
+            first, second, *rest = line.split()
+            if not first.endswith(b":"):
+                is_library = second in (b"r-xp", b"r--p") and b".so" in rest[-1]
+                mapping = first if is_library else None
+            elif mapping and (first, second) == (b"Anonymous:", b"0"):  # The loader has written to some of them.
+                unchanged.append(mapping)
+    for addresses in unchanged:
+        start, end = (int(address, 16) for address in addresses.split(b"-"))
+        libc().madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
-def _limit_self(room: int) -> None:
+def _limit_self(room: int, code_bytes: int) -> None:
     global _own_room
     import resource
 
@@ -195,7 +220,7 @@ def _limit_self(room: int) -> None:
     importlib.import_module("numpy")
     _use_small_stacks()
     untouched = status_bytes("VmData") - status_bytes("RssAnon")
-    limit = untouched + room - _CODE_BYTES
+    limit = untouched + room - code_bytes
     _, most = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (limit if most == resource.RLIM_INFINITY else min(limit, most), most))
     _own_room = room
@@ -218,9 +243,9 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports Ctrl-C.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Engines print.
-    room = pickle.load(sys.stdin.buffer)
+    room, code_bytes = pickle.load(sys.stdin.buffer)
     if room is not None:
-        _limit_self(room)
+        _limit_self(room, code_bytes)
     try:
         function, arguments = pickle.load(sys.stdin.buffer)
         threading.Thread(target=_die_with_parent, daemon=True).start()

@@ -57,6 +57,25 @@ def infer_tensors(model: ModelProto, inputs: Sequence[Known], options: Mapping[s
     return None if _is_too_short(model.graph, known) else known
 
 
+def settled_tensors(model: ModelProto, options: Mapping[str, Any]) -> frozenset[str]:
+    """Name the tensors for whose every axis a session of this graph has a size or a name, before it is given inputs.
+
+    onnxruntime can tell that two such tensors are of one size, so only they are ever overwritten in place.
+    """
+    exposed = _exposed(model, {})
+    weights = {weight.name for weight in model.graph.initializer}
+    exposed.graph.input.extend(value for value in model.graph.input if value.name not in weights)
+    declared = {value.name: value for value in (*model.graph.value_info, *model.graph.output)}
+    for output in exposed.graph.output:
+        output.CopyFrom(declared.get(output.name, ValueInfoProto(name=output.name)))
+    settings = session_options("none", 1, {CUSTOM_OPS: options.get(CUSTOM_OPS, ())})
+    try:
+        outputs = cpu_session(exposed.SerializeToString(), settings).get_outputs()
+    except Exception:  # onnxruntime's errors have no common base.
+        return frozenset()
+    return frozenset(output.name for output in outputs if output.shape and all(output.shape))
+
+
 def _exposed(original: ModelProto, inputs: Mapping[str, Known]) -> ModelProto:
     model = ModelProto.FromString(original.SerializeToString())
     model.ir_version = max(model.ir_version, _INITIALIZERS_NEED_NO_INPUTS)

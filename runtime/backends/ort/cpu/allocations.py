@@ -7,9 +7,9 @@ buffer of their own for as long as they run; the large ones are listed here, as 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from onnx import GraphProto, NodeProto, ValueInfoProto
+from onnx import GraphProto, NodeProto
 
 from tightrope.runtime.backends.ort.rewrites.blocked import DOMAIN as BLOCKED_DOMAIN
 from tightrope.runtime.backends.steps import Allocation, Known, Trace, type_of_known
@@ -19,7 +19,7 @@ from tightrope.schemas.types import TensorType
 
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
 _READ_ONLY_SHAPES = ("Shape", "Size")
-# These write over their input if nothing else reads it, but only where the graph itself settles its shape.
+# These write over their input if nothing else reads it.
 _IN_PLACE = ("Relu", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh", "Clip", "Elu", "Selu", "Softplus", "Softmax")
 _ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention")
 _UNKNOWN_BUFFERS = (*_ATTENTION, "Einsum", "LSTM", "GRU", "RNN", "DynamicQuantizeLSTM", "STFT", "DFT")
@@ -27,8 +27,11 @@ _KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft", BLOCKED_DOMAIN)
 _FLOAT_BYTES = 4
 
 
-def trace_of(graph: GraphProto, known: Mapping[str, Known]) -> Trace:
-    """List the allocations of one run. A tensor of unknown size counts as empty, and makes the trace incomplete."""
+def trace_of(graph: GraphProto, known: Mapping[str, Known], settled: Collection[str]) -> Trace:
+    """List the allocations of one run. A tensor of unknown size counts as empty, and makes the trace incomplete.
+
+    Only the tensors in `settled` can be overwritten in place.
+    """
     tensors = _Tensors(graph, known)
     outputs = {value.name for value in graph.output}
     last_read = dict.fromkeys(outputs, len(graph.node))
@@ -38,8 +41,6 @@ def trace_of(graph: GraphProto, known: Mapping[str, Known]) -> Trace:
             # Operators that read only a shape run as soon as they can.
             when = made_at.get(name, 0) if node.op_type in _READ_ONLY_SHAPES else step
             last_read[name] = max(last_read.get(name, 0), when)
-    has_settled_shape = {value.name: _is_settled(value) for value in graph.value_info}
-    is_static = all(axis.dim_value for value in graph.input for axis in value.type.tensor_type.shape.dim)
 
     sizes: list[int] = []
     first_steps: list[int] = []
@@ -53,7 +54,7 @@ def trace_of(graph: GraphProto, known: Mapping[str, Known]) -> Trace:
 
     for step, node in enumerate(graph.node):
         overwritten = _overwritten_input(node)
-        if overwritten and not has_settled_shape.get(overwritten, is_static):
+        if overwritten not in settled:
             overwritten = None
         for position, name in enumerate(node.output):
             until = last_read.get(name, step)
@@ -92,12 +93,6 @@ class _Tensors:
 
     def shape(self, name: str) -> Sequence[int]:
         return [size or 0 for size in self.type(name).shape or ()]
-
-
-def _is_settled(value: ValueInfoProto) -> bool:
-    """Say whether the graph gives each axis a size or a name, so that onnxruntime can tell two shapes to be equal."""
-    tensor = value.type.tensor_type
-    return bool(tensor.HasField("shape")) and all(axis.dim_value or axis.dim_param for axis in tensor.shape.dim)
 
 
 def _overwritten_input(node: NodeProto) -> str | None:

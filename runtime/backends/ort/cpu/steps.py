@@ -21,7 +21,7 @@ from tightrope.runtime.backends.ort.cpu.measure import (
 from tightrope.runtime.backends.ort.cpu.model import CpuRecipe
 from tightrope.runtime.backends.ort.cpu.optimise import optimise, write_unoptimised
 from tightrope.runtime.backends.ort.rewrites.tuning import Tuning, tuning_for
-from tightrope.runtime.backends.ort.shapes import infer_tensors
+from tightrope.runtime.backends.ort.shapes import infer_tensors, settled_tensors
 from tightrope.runtime.backends.steps import Known, Measurement, OptimisedPart, Part, ProbeFeed, Steps, Trace
 from tightrope.runtime.cache import MODEL_FILE
 from tightrope.runtime.system.child import is_out_of_memory
@@ -51,6 +51,7 @@ class CpuSteps(Steps):
         super().__init__(job, identity)
         self._blocked: set[str] = set()  # The tensors that parts leave in the blocked layout.
         self._opened: dict[str, OpenSizes] = {}  # By the part's key.
+        self._settled: dict[str, frozenset[str]] = {}
 
     def begin(self, model: onnx.ModelProto | None) -> None:
         self._blocked.clear()
@@ -133,7 +134,11 @@ class CpuSteps(Steps):
             return None
         model = onnx.load(optimised.source / MODEL_FILE, load_external_data=False)
         known = infer_tensors(model, inputs, self.job.settings.options)
-        return None if known is None else trace_of(model.graph, known)
+        if known is None:
+            return None
+        if optimised.key not in self._settled:
+            self._settled[optimised.key] = settled_tensors(model, self.job.settings.options)
+        return trace_of(model.graph, known, self._settled[optimised.key])
 
     def finish(self, facts: ModelFacts) -> ModelFacts:
         notes = list(facts.notes)
