@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from tightrope.schemas.errors import KeyPath, Problem, did_you_mean
+from tightrope.schemas.errors import KeyPath, Problem, did_you_mean, nearest
 
 # By the first word of pydantic's `*_type` and `*_parsing` errors.
 _KINDS = {
@@ -31,26 +31,41 @@ _KINDS = {
 _BOUNDS = {"gt": "more than", "ge": "at least", "lt": "less than", "le": "at most"}
 
 
+_Location = tuple[str | int, ...]  # Pydantic's, where keys are mixed with labels for the members of unions.
+_Labels = Mapping[_Location, Sequence[str | int]]  # What follows each start of a location, in the order of the errors.
+
+
 @dataclass(frozen=True, slots=True)
-class _Fault:
+class _Mistake:
+    """One of pydantic's errors, on its way to being a sentence."""
+
     path: KeyPath
     branches: tuple[tuple[KeyPath, str], ...]  # Each union on the way: where it is, and the member that was tried.
     given: Any
     message: str = ""
     expected: tuple[str, ...] = ()  # In place of a message, where the value is of the wrong kind altogether.
     hint: str = ""
+    missing_key: KeyPath | None = None  # A required key that is not there.
+    meant_key: KeyPath | None = None  # The key that an unknown one is probably a misspelling of.
 
     def __str__(self) -> str:
         if not self.expected:
             return self.message
         *others, last = self.expected
-        return f"must be {', '.join(others)}{' or ' if others else ''}{last}, not {show(self.given)}{self.hint}"
+        choices = f"{', '.join(others)} or {last}" if others else last
+        return f"must be {choices}, not {show(self.given)}{self.hint}"
 
 
 def problems_from(error: ValidationError, model: type[BaseModel], path: KeyPath = ()) -> list[Problem]:
     """One problem for each mistake made in validating `model`, whose own place in the pipeline is `path`."""
-    faults = [_describe(details, model, path) for details in error.errors(include_url=False)]
-    return [Problem(str(fault), fault.path) for fault in _collapse(faults, level=0)]
+    errors = error.errors(include_url=False)
+    following: dict[_Location, dict[str | int, None]] = {}
+    for details in errors:
+        for depth, step in enumerate(details["loc"]):
+            following.setdefault(details["loc"][:depth], {})[step] = None
+    labels = {start: list(steps) for start, steps in following.items()}
+    mistakes = [_describe(details, labels, model, path) for details in errors]
+    return [Problem(str(mistake), mistake.path) for mistake in _collapse(mistakes, level=0)]
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:
@@ -67,30 +82,33 @@ def show(value: Any) -> str:
     return shortener.repr(value)
 
 
-def _describe(details: Mapping[str, Any], model: type[BaseModel], start: KeyPath) -> _Fault:
-    path, branches, owner, annotation = _follow(details["loc"], model, start)
+def _describe(details: Mapping[str, Any], labels: _Labels, model: type[BaseModel], start: KeyPath) -> _Mistake:
+    path, branches, owner, annotation = _follow(details["loc"], labels, model, start)
     kind, given, context = details["type"], details["input"], details.get("ctx", {})
-    fault = _Fault(path, branches, given)
+    mistake = _Mistake(path, branches, given)
     if kind == "invalid_key" or (details["loc"][-1:] == ("[key]",) and kind == "string_type"):
-        return replace(fault, message=f"the key {show(given)} must be a name")
+        return replace(mistake, message=f"the key {show(given)} must be a name")
     if kind == "extra_forbidden":
-        is_run_on = given is None and ":" in str(path[-1])
-        hint = "; put a space after the colon" if is_run_on else did_you_mean(str(path[-1]), keys_of(owner))
-        return replace(fault, message=f"unknown key {path[-1]!r}{hint}")
+        key = str(path[-1])
+        if given is None and ":" in key:
+            return replace(mistake, message=f"unknown key {key!r}; put a space after the colon")
+        meant = nearest(key, keys_of(owner))
+        message = f"unknown key {key!r}{did_you_mean(key, keys_of(owner))}"
+        return replace(mistake, message=message, meant_key=(*path[:-1], meant) if meant else None)
     if kind == "missing":
         if isinstance(path[-1], int):
-            return replace(fault, path=path[:-1], message=f"{show(given)} has too few entries")
-        return replace(fault, path=path[:-1], message=f"the key {path[-1]!r} is required")
+            return replace(mistake, path=path[:-1], message=f"{show(given)} has too few entries")
+        return replace(mistake, path=path[:-1], message=f"the key {path[-1]!r} is required", missing_key=path)
     if kind == "literal_error":
         choices = get_args(annotation) if get_origin(annotation) is Literal else ()
-        hint = did_you_mean(str(given).lower(), map(str, choices))
+        meant = nearest(str(given).lower(), map(str, choices))
         expected = tuple(map(show, choices)) or (context["expected"],)
         if isinstance(given, str) and given in map(str, choices):
-            return replace(fault, expected=expected, hint="; write it without quotes")
-        return replace(fault, expected=expected, hint=hint if hint.endswith("?") else "")
+            return replace(mistake, expected=expected, hint="; write it without quotes")
+        return replace(mistake, expected=expected, hint=f"; did you mean {meant!r}?" if meant else "")
     if re.search(r"_(type|parsing|from_float)$", kind) and (word := kind.partition("_")[0]) in _KINDS:
-        return replace(fault, expected=(_KINDS[word],))
-    return replace(fault, message=_broken_rule(kind, given, context, details["msg"]))
+        return replace(mistake, expected=(_KINDS[word],))
+    return replace(mistake, message=_broken_rule(kind, given, context, details["msg"]))
 
 
 def _broken_rule(kind: str, given: Any, context: Mapping[str, Any], original: str) -> str:
@@ -109,18 +127,23 @@ def _broken_rule(kind: str, given: Any, context: Mapping[str, Any], original: st
 
 
 def _follow(
-    location: Sequence[str | int], model: type[BaseModel], path: KeyPath
+    location: _Location, labels: _Labels, model: type[BaseModel], path: KeyPath
 ) -> tuple[KeyPath, tuple[tuple[KeyPath, str], ...], type[BaseModel], Any]:
-    """Pydantic mixes the names of union members in with the keys; only the annotations tell them apart."""
+    """Follow a location through the annotations, which alone tell its keys from its labels.
+
+    Returns the key path, the unions on the way, and the model and the annotation that it ends in. The labels' text is
+    never read: when a union fails, each of its members has failed, and pydantic lists them in the union's own order.
+    """
     annotation: Any = model
     branches: list[tuple[KeyPath, str]] = []
-    for step in location:
+    for depth, step in enumerate(location):
         if step == "[key]":
             break
         members = _members(annotation)
         if len(members) > 1:
             branches.append((path, str(step)))
-            annotation = _member_named(str(step), members)
+            tried = labels[location[:depth]]
+            annotation = members[tried.index(step)] if len(tried) == len(members) else Any
             continue
         path = (*path, step)
         annotation, arguments = members[0], get_args(members[0])
@@ -131,7 +154,7 @@ def _follow(
         elif get_origin(annotation) is tuple and ... not in arguments and step in range(len(arguments)):
             annotation = arguments[int(step)]
         else:
-            annotation = next((each for each in reversed(arguments) if each is not ...), Any)
+            annotation = next((argument for argument in reversed(arguments) if argument is not ...), Any)
     return path, tuple(branches), model, _members(annotation)[0]
 
 
@@ -141,42 +164,31 @@ def _members(annotation: Any) -> list[Any]:
         annotation = get_args(annotation)[0]
     if get_origin(annotation) not in (Union, UnionType):
         return [annotation]
-    members = [each for each in get_args(annotation) if each is not NoneType]
+    members = [member for member in get_args(annotation) if member is not NoneType]
     return members if len(members) > 1 else _members(members[0])
 
 
-def _member_named(label: str, members: Iterable[Any]) -> Any:
-    name = re.sub(r"function-\w+\[[^,]*, |constrained-|nullable\[", "", label).partition("[")[0].rstrip("]").lower()
-    for member in members:
-        inner = _members(member)
-        own = "union" if len(inner) > 1 else getattr(get_origin(inner[0]) or inner[0], "__name__", "")
-        if own.lower() == name:
-            return member
-    return Any
-
-
-def _collapse(faults: Iterable[_Fault], level: int) -> list[_Fault]:
-    """Every member of a union complains. Keep the one that the author most likely meant."""
-    kept: dict[tuple[KeyPath, str], _Fault] = {}
-    unions: dict[KeyPath, dict[str, list[_Fault]]] = {}
-    for fault in faults:
-        if len(fault.branches) > level:
-            place, member = fault.branches[level]
-            unions.setdefault(place, {}).setdefault(member, []).append(fault)
+def _collapse(mistakes: Iterable[_Mistake], level: int) -> list[_Mistake]:
+    """Every member of a union complains. Keep the complaints of the one that the author most likely meant."""
+    distinct: dict[tuple[KeyPath, str], _Mistake] = {}
+    unions: dict[KeyPath, dict[str, list[_Mistake]]] = {}
+    for mistake in mistakes:
+        if len(mistake.branches) > level:
+            place, member = mistake.branches[level]
+            unions.setdefault(place, {}).setdefault(member, []).append(mistake)
         else:
-            kept.setdefault((fault.path, str(fault)), fault)
-    for path, message in list(kept):
-        # A misspelt key is one mistake, though it also leaves the right key missing.
-        if meant := re.fullmatch(r"unknown key .*; did you mean (.*)\?", message):
-            kept.pop((path[:-1], f"the key {meant[1]} is required"), None)
-    collapsed = list(kept.values())
+            distinct.setdefault((mistake.path, str(mistake)), mistake)
+    # A misspelt key is one mistake, though it also leaves the right key missing.
+    meant_keys = {mistake.meant_key for mistake in distinct.values() if mistake.meant_key}
+    collapsed = [mistake for mistake in distinct.values() if mistake.missing_key not in meant_keys]
     for place, members in unions.items():
-        tries = [_collapse(each, level + 1) for each in members.values()]
-        if near := [each for each in tries if each[0].path != place or not each[0].expected]:
-            nearest = min(near, key=len)
-            collapsed += nearest
+        attempts = [_collapse(complaints, level + 1) for complaints in members.values()]
+        of_right_kind = [attempt for attempt in attempts if attempt[0].path != place or not attempt[0].expected]
+        if of_right_kind:
+            collapsed.extend(min(of_right_kind, key=len))
         else:
-            expected = dict.fromkeys(kind for each in tries for kind in each[0].expected)
-            hint = next((each[0].hint for each in tries if each[0].hint), "")
-            collapsed.append(replace(tries[0][0], expected=tuple(expected), hint=hint))
+            firsts = [attempt[0] for attempt in attempts]
+            expected = dict.fromkeys(kind for first in firsts for kind in first.expected)
+            hint = next((first.hint for first in firsts if first.hint), "")
+            collapsed.append(replace(firsts[0], expected=tuple(expected), hint=hint))
     return collapsed

@@ -51,25 +51,31 @@ class _Survey(NamedTuple):
 def read_labels(path: Path, require_room: RequireRoom = any_room) -> Names:
     """The names in a label file. Raises ValueError, naming the file and what it holds instead."""
     with _blaming(path):
-        survey = _survey(path)
-        parsers = _parsers_for(path.suffix.lower(), survey.start)
-        if parsers:
-            entries = structures.entries_in_structure(_parse(path, survey, parsers, require_room))
-        else:
-            require_room(_packed_bytes(survey), str(path))
-            entries = entries_in_lines(_lines(path), is_table=path.suffix.lower() in (".csv", ".tsv"))
-            entries = _without_trailing_blanks(entries)
-        names = Names.from_entries(entries, path.name)
-        if not any(names):
-            raise LayoutError("has no names in it")
-        return names
+        # Names that are pasted from a web page have no-break spaces, which nobody would type in `classes`.
+        return _packed(((index, name.replace("\xa0", " ")) for index, name in _entries(path, require_room)), path)
+
+
+def _packed(entries: Iterable[Entry], path: Path) -> Names:
+    names = Names.from_entries(entries, path.name)
+    if not any(names):
+        raise LayoutError("has no names in it")
+    return names
+
+
+def _entries(path: Path, require_room: RequireRoom) -> Iterator[Entry]:
+    survey = _survey(path)
+    if parsers := _parsers_for(path.suffix.lower(), survey.start):
+        return structures.entries_in_structure(_parse(path, survey, parsers, require_room))
+    require_room(_packed_bytes(survey), str(path))
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    return _without_trailing_blanks(entries_in_lines(_lines(path), is_table=is_table))
 
 
 def read_characters(path: Path, require_room: RequireRoom = any_room) -> Names:
     """A recogniser's dictionary: a list in JSON or YAML, or else one character a line, whatever it looks like."""
-    if path.suffix.lower() in (".json", ".yaml", ".yml"):
-        return read_labels(path, require_room)
     with _blaming(path):
+        if path.suffix.lower() in (".json", ".yaml", ".yml"):
+            return _packed(_entries(path, require_room), path)
         require_room(_packed_bytes(_survey(path)), str(path))
         return characters_on(_lines(path))
 

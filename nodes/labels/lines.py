@@ -96,13 +96,16 @@ def _is_numbered(pattern: re.Pattern[str], sample: Sequence[str], *, is_punctuat
         return False
     indexes = [int(match["index"]) for match in matches]
     names = [match["name"] for match in matches]
+    stems = [name.removesuffix("s") for name in names]
     counts_up = min(indexes) <= 1 and indexes == list(range(indexes[0], indexes[0] + len(indexes)))
     if all(map(is_index, names)):
         return counts_up and len(names) > 1  # As for digits, "0 0", and not for ratios, "4:3".
     if is_punctuated:
         return True
+    if counts_up and pattern.groupindex["index"] == 1:
+        return len(names) == 1 or len(set(stems)) > 1
     starts_low = min(indexes) <= 1 or len(sample) == _SAMPLE_LINES
-    return starts_low and _mostly_distinct(indexes) and _mostly_distinct([name.removesuffix("s") for name in names])
+    return starts_low and _mostly_distinct(indexes) and _mostly_distinct(stems)
 
 
 def _mostly_distinct(values: Sequence[object]) -> bool:
@@ -131,11 +134,11 @@ def _entries_in_table(lines: Iterable[str], sample: Sequence[str]) -> Iterator[E
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in sample]
     delimiter = next((mark for mark in _DELIMITERS if _most(mark in line for line in unquoted)), None)
     # With no delimiter on most lines there is one column, and a comma belongs to its name.
-    reader = csv.reader((line for line in lines if not line.startswith("sep=")), delimiter=delimiter or "\0")
+    reader = csv.reader((f"{line}\n" for line in lines if not line.startswith("sep=")), delimiter=delimiter or "\0")
     try:
-        rows = filter(any, ([cell.strip() for cell in row] for row in reader))
+        rows = filter(any, ([cell.strip().replace("\n", " ") for cell in row] for row in reader))
         first_rows = list(islice(rows, _SAMPLE_LINES))
-        if len(first_rows) <= 1:
+        if len(first_rows) <= 1 and not any(is_index(row[0]) and len(row) == 2 for row in first_rows):
             yield from ((None, cell) for row in first_rows for cell in row if cell)
             return
         has_header = _is_header(first_rows)

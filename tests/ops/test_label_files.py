@@ -120,6 +120,20 @@ def test_other_layouts_are_refused_by_name(tmp_path, name, text, cause):
         labels_from(tmp_path / name, text)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "names"),
+    [
+        ("a.txt", "0 face", ["face"]),
+        ("a.csv", "0,face", ["face"]),
+        ("a.txt", "0 n/a\n1 n/a\n2 n/a\n3 dog", ["n/a", "n/a", "n/a", "dog"]),
+        ("a.csv", '0,"tabby\ncat"\n1,hot\xa0dog', ["tabby cat", "hot dog"]),
+    ],
+)
+def test_one_class_placeholders_and_pasted_spaces(tmp_path, name, text, names):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert list(read_labels(tmp_path / name)) == names
+
+
 def test_a_first_background_can_be_skipped(tmp_path):
     text = lines("{n}", names=["background", *NAMES])
     with pytest.raises(PipelineError, match=r"3 classes, but a.txt has 4 names.*`skip_labels: 1`.*'background'"):
