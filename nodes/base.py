@@ -123,14 +123,14 @@ class Op(BaseModel):
             return Contract(UNKNOWN)
 
     def bind(self, context: Context) -> Self:
-        """The op with its files read and its references to models resolved. Raises ValueError for a bad parameter."""
+        """Give the op with its files read and its models resolved. Raises ValueError for a bad parameter."""
         return self
 
     def warm(self) -> None:
         """Import and load what `run` needs, so that it is counted before the budget is shared out."""
 
     def cost(self, *values: Any, **named: Any) -> int:
-        """The bytes that `run` will allocate. Override it where that depends on more than the values' types."""
+        """Give the bytes that `run` will allocate. Override it where that depends on more than the values' types."""
         named_types = {port: type_of(value) for port, value in named.items()}
         contract = self.contract(*map(type_of, values), **named_types)
         return contract.output.nbytes + contract.scratch_bytes

@@ -1,4 +1,4 @@
-"""Ops that the planner adds. Users never name them."""
+"""Ops that checking adds. Users never name them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tightrope.schemas.values import Frame, Image, Record, size_of, type_of
 
 
 class Pack(Op):
-    """A record of its inputs."""
+    """Makes a record of its inputs."""
 
     names: tuple[str, ...]
 
@@ -25,10 +25,10 @@ class Pack(Op):
 
 
 class Choose(Op):
-    """`first` where `condition` is true, or else `second`."""
+    """Gives `first` where `condition` is true, or else `second`."""
 
     def contract(self, condition: Type, first: Type, second: Type) -> Contract:
-        return Contract(max(first, second, key=lambda each: each.nbytes))
+        return Contract(max(first, second, key=lambda kind: kind.nbytes))
 
     def cost(self, condition: Any, first: Any, second: Any) -> int:
         return size_of(self.run(condition, first, second))
@@ -38,6 +38,8 @@ class Choose(Op):
 
 
 class IsNull(Op):
+    """Tells whether a value is null, as a state is for a stream's first item."""
+
     def contract(self, value: Type) -> Contract:
         return Contract(NumberType())
 
@@ -46,7 +48,7 @@ class IsNull(Op):
 
 
 class Holds(Op):
-    """Whether a parsed condition holds."""
+    """Tells whether a parsed condition holds."""
 
     condition: Any
 
@@ -61,7 +63,7 @@ class Holds(Op):
 
 
 class FrameOf(Op):
-    """An image's geometry, so that its pixels need not outlive the model that they feed."""
+    """Gives an image's geometry, so that its pixels need not outlive the model that they feed."""
 
     def contract(self, image: Type) -> Contract:
         return Contract(FrameType())
@@ -71,7 +73,7 @@ class FrameOf(Op):
 
 
 class AsImage(Op):
-    """An array from a Python function, taken to show the same view as the image that the function was given."""
+    """Makes an image of an array, which is taken to show the same view as the image that it was made from."""
 
     def contract(self, value: Type, frame: Type | None = None) -> Contract:
         return Contract(value if isinstance(value, ImageType) else ImageType())

@@ -1,4 +1,4 @@
-"""Finding input files in folders, and reading a text file as an input."""
+"""Finding input files in folders."""
 
 # Names stay strings: pathlib would tidy what was typed, and raises for text that is too long to be a path.
 # ruff: noqa: PTH110, PTH112, PTH113, PTH116, PTH118
@@ -18,13 +18,15 @@ _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@ea
 log = logging.getLogger("tightrope")
 
 
-class Entry(NamedTuple):
+class ListedName(NamedTuple):
+    """An input's path or text, with the reason if it is already known that it cannot be read."""
+
     name: str
     error: str | None = None
 
 
-def files_in(folder: str, wanted: Callable[[str], bool], avoided: Path | None) -> Iterator[Entry]:
-    """Depth first, by name. Links are followed, and a folder that two paths lead to is read once."""
+def files_in(folder: str, wanted: Callable[[str], bool], avoided: Path | None) -> Iterator[ListedName]:
+    """Find the wanted files depth first, by name. Links are followed, and each folder is read only once."""
     seen: set[tuple[int, int]] = set()
     if avoided and avoided.is_dir() and not avoided.samefile(folder):
         seen.add((avoided.stat().st_dev, avoided.stat().st_ino))
@@ -41,9 +43,9 @@ def files_in(folder: str, wanted: Callable[[str], bool], avoided: Path | None) -
                     seen.add((status.st_dev, status.st_ino))
                     pending.append(_children(path, sorted_names(path)))
             except OSError as error:
-                yield Entry(path, f"cannot read the folder {path}: {error.strerror}")
+                yield ListedName(path, f"cannot read the folder {path}: {error.strerror}")
         elif wanted(path) and (os.path.isfile(path) or not os.path.exists(path)):  # A broken link fails; a pipe hangs.
-            yield Entry(path)
+            yield ListedName(path)
         else:
             skipped, first_skipped = skipped + 1, first_skipped or path
     if skipped:

@@ -43,6 +43,7 @@ def _class_in(package: ModuleType, name: str, ending: str = "") -> Any:
 
 
 def input_kind_class(name: str) -> type[InputKind]:
+    """The class that an input's `type` stands for. Raises PipelineError if there is none."""
     if name not in input_kind_names():
         hint = did_you_mean(name.lower(), input_kind_names())
         raise PipelineError(Problem(f"there is no kind of input {name!r}{hint}", ("type",)))

@@ -51,7 +51,7 @@ class _Layout:
 
 
 def tensor_file_type(path: str | os.PathLike[str]) -> TensorType:
-    """Reads only the header."""
+    """Read a tensor file's type from its header alone."""
     with _opened(Path(path)) as (_, layout):
         return layout.type
 
@@ -64,7 +64,7 @@ def tensor_file_bytes(path: str | os.PathLike[str]) -> int:
 
 
 def read_tensor(path: str | os.PathLike[str]) -> Array:
-    """A new C-contiguous array in native byte order."""
+    """Read a tensor file into a new C-contiguous array in native byte order."""
     with _opened(Path(path)) as (file, layout):
         if layout.type.dtype == STRING:
             return _read_strings(file, layout)
@@ -74,7 +74,8 @@ def read_tensor(path: str | os.PathLike[str]) -> Array:
         target = elements.T.flat if layout.fortran_order else elements.reshape(-1)
         pieces = _pieces(file, layout.spans)
         filled = 0
-        for values in _varints(pieces) if layout.varints else (np.frombuffer(each, layout.dtype) for each in pieces):
+        runs = _varints(pieces) if layout.varints else (np.frombuffer(piece, layout.dtype) for piece in pieces)
+        for values in runs:
             start, filled = filled, filled + len(values)
             if filled <= tensor.size:
                 target[start:filled] = values

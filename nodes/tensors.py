@@ -19,12 +19,14 @@ NUMPY_BYTES = 256 * KiB
 
 
 def expect_tensor(given: Type, port: str | None = None) -> TensorType:
+    """Return the type if it is a tensor's, or raise Mismatch. For a record, the advice is to pick a field."""
     if isinstance(given, RecordType) and given.fields:
         raise Mismatch("needs one tensor", port, advice=f"pick it by name, as in NODE.{next(iter(given.fields))}")
     return expect(given, TensorType, port)
 
 
 def expect_scores(given: Type) -> TensorType:
+    """Return the type if it is a tensor of real values, and not of quantised ones, or raise Mismatch."""
     tensor = expect_tensor(given)
     if tensor.quantization:
         raise Mismatch("needs real scores", instead="not raw quantised ones: put a `dequantize` node before it")
@@ -32,17 +34,18 @@ def expect_scores(given: Type) -> TensorType:
 
 
 def element_count(tensor: TensorType) -> int:
-    """An axis that varies counts as 1."""
+    """Count a tensor's elements. An axis that varies counts as 1."""
     return math.prod(plain_shape(tensor))
 
 
 def check_axis(tensor: TensorType, axis: int) -> None:
+    """Raise Mismatch if the tensor is known to have no such axis."""
     if tensor.shape is not None and not -len(tensor.shape) <= axis < len(tensor.shape):
         raise Mismatch(f"{tensor} has no axis {axis}", advice="axes count from 0, or back from -1")
 
 
 def axis_or_last_long(axis: int | None, tensor: Array) -> int:
-    """The default suits both [1, N] and [1, N, 1, 1]."""
+    """Return `axis`, or else the last that is longer than 1, which suits both [1, N] and [1, N, 1, 1]."""
     return max((index for index, dim in enumerate(tensor.shape) if dim > 1), default=-1) if axis is None else axis
 
 
@@ -60,21 +63,22 @@ def float_name(dtype: str | None) -> str | None:
 
 
 def as_float_result(result: Array, source: Array) -> Array:
-    """`float_name`, for values."""
+    """Give a fractional result the type that `float_name` promises for its source."""
     return np.asarray(result, source.dtype if source.dtype.kind == "f" else np.float32, order="C")
 
 
 def working_dtype(dtype: Any) -> np.dtype[Any]:
-    """Sums in float16 overflow and lose digits, so work is done in float32 at least."""
+    """The type to compute in. Sums in float16 overflow and lose digits, so it is float32 at least."""
     return np.dtype(np.float64 if dtype == "float64" else np.float32)
 
 
 def working_bytes(tensor: TensorType) -> int:
+    """The size of a copy of the tensor in `working_dtype`."""
     return element_count(tensor) * working_dtype(tensor.dtype).itemsize
 
 
 def softmax(logits: Array, axis: int = -1) -> Array:
-    """A new array, in the working type."""
+    """Compute probabilities from logits, as a new array in the working type."""
     weights = logits.astype(working_dtype(logits.dtype), order="C")
     if weights.size:
         largest = weights.max(axis, keepdims=True)

@@ -90,7 +90,7 @@ class _Folder:
         return self._files[path]
 
     def _run(self, name: str, path: Path) -> ModuleType:
-        loader = _Loader(name, str(path), self)
+        loader = _FolderLoader(name, str(path), self)
         spec = ModuleSpec(name, loader, origin=str(path))
         spec.has_location = True
         module = sys.modules[name] = module_from_spec(spec)  # pydantic and dataclasses look annotations up there.
@@ -192,7 +192,7 @@ def _forget_plain_names() -> None:
     _plain_names.clear()
 
 
-class _Loader(SourceFileLoader):
+class _FolderLoader(SourceFileLoader):
     """Runs a folder's module from its source. Cached bytecode could miss an edit that keeps the size and the second."""
 
     def __init__(self, name: str, path: str, folder: _Folder) -> None:
@@ -213,7 +213,7 @@ class _PrivateFinder:
         folder = _by_package.get(name.partition(".")[0])
         spec = PathFinder.find_spec(name, path) if folder else None
         if folder and spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.origin, folder)
+            spec.loader = _FolderLoader(name, spec.origin, folder)
         return spec
 
 
@@ -232,7 +232,7 @@ class _PlainNameFinder:
         return None
 
 
-class _AliasLoader(_Loader):
+class _AliasLoader(_FolderLoader):
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[self.name] = self._folder.own_module(self.name)
         _plain_names[self.name] = Path(self.path)

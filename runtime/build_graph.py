@@ -13,7 +13,7 @@ from tightrope.nodes.base import Context, Op, RequireRoom, any_room
 from tightrope.nodes.registry import input_kind, op_class
 from tightrope.nodes.tensor_files import read_tensor, tensor_file_type
 from tightrope.runtime.checking.check import CheckedGraph, check_document
-from tightrope.runtime.checking.resources import BindRequest, Outcome, Resources
+from tightrope.runtime.checking.resources import Attempt, BindRequest, Resources
 from tightrope.runtime.graph.steps import Graph
 from tightrope.runtime.models import remote, sources
 from tightrope.schemas.document import Document
@@ -21,15 +21,11 @@ from tightrope.schemas.errors import BudgetError, KeyPath, PipelineError, Proble
 from tightrope.schemas.facts import Source
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import InitialFile, ModelSpec, NodeSpec
-from tightrope.schemas.units import MiB, format_size
 from tightrope.schemas.validation import keys_of, problems_from
 from tightrope.schemas.values import Array
 
 T = TypeVar("T")
 Finder = Callable[[str], Path]
-
-_NEGLIGIBLE_BYTES = MiB  # A budget with no room for this is refused by planning, which names a figure for the whole.
-_MARGIN_BYTES = 4 * MiB  # What is resident differs a little from one process to the next.
 
 # Keys that other tools have, and what this one calls them.
 _OTHER_WORDS = {"from": "in", "if": "when", "input": "in", "inputs": "in"}
@@ -73,22 +69,7 @@ def check(document: Document, files: Files | None = None, require_room: RequireR
     return checked.graph
 
 
-def room_within(budget_bytes: int | None, used_bytes: Callable[[], int]) -> RequireRoom:
-    """The `require_room` for a host budget, of which `used_bytes` tells how much is taken and cannot be freed."""
-
-    def require_room(nbytes: int, name: str) -> None:
-        if budget_bytes is None or nbytes < _NEGLIGIBLE_BYTES:
-            return
-        needed = used_bytes() + nbytes
-        if needed > budget_bytes:
-            smallest = needed + _MARGIN_BYTES
-            message = f"{format_size(budget_bytes)} is too little to read {name}: that needs a budget of "
-            raise BudgetError.around_figure(message, smallest, ", and the pipeline's models may need more")
-
-    return require_room
-
-
-def _attempt(files: Files, folder: Path, read: Callable[[Finder], T]) -> Outcome[T]:
+def _attempt(files: Files, folder: Path, read: Callable[[Finder], T]) -> Attempt[T]:
     """Call `read` with a way to find files. A fault of the pipeline's becomes data, for the checker to report."""
     found: list[Path] = []
 
@@ -97,21 +78,21 @@ def _attempt(files: Files, folder: Path, read: Callable[[Finder], T]) -> Outcome
         return found[-1]
 
     try:
-        return Outcome(read(find), tuple(found))
+        return Attempt(read(find), tuple(found))
     except BudgetError:
         raise
     except (ValueError, TightropeError) as error:
-        return Outcome(error)
+        return Attempt(error)
 
 
 def _read_resources(document: Document, files: Files, require_room: RequireRoom) -> Resources:
     """Read all that a document and its includes name, as far as that does not depend on how they are wired."""
     spec = document.spec
 
-    def attempt(read: Callable[[Finder], T]) -> Outcome[T]:
+    def attempt(read: Callable[[Finder], T]) -> Attempt[T]:
         return _attempt(files, document.folder, read)
 
-    def source_of(name: str) -> Outcome[Source]:
+    def source_of(name: str) -> Attempt[Source]:
         return attempt(lambda _: files.model(name, spec.models[name], document.folder))
 
     return Resources(

@@ -63,7 +63,7 @@ def compile_pipelines(
         # Inspect and check: read the models' signatures and the ops' files, then the wiring and the types.
         with executor.hosting_children():
             files = Files()
-            graph = replace(check(document, files), files=tuple(files.found))
+            graph = replace(check(document, files, executor.require_room), files=tuple(files.found))
             request = precision_request(graph, defaults)
 
         # Precision: choose the file and the engine for each model that asks for int8, bf16 or fastest.

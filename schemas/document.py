@@ -12,8 +12,9 @@ from tightrope.schemas.spec import PipelineSpec
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Document:
-    """`problems` are the faults found while loading, so that checking can go on and report them with its own.
+    """A loaded pipeline file, with the files that it includes.
 
+    `problems` are the faults found while loading, so that checking can go on and report them with its own.
     An input, model, state or node that was at fault stays in `spec` as a placeholder, with its key path in `broken`.
     """
 
@@ -26,4 +27,5 @@ class Document:
     broken: frozenset[KeyPath] = frozenset()
 
     def problem(self, message: str, path: KeyPath) -> Problem:
+        """Make a problem that is located at a key of this document."""
         return Problem(message, path, self.locate(path))

@@ -33,8 +33,10 @@ def _check_name(name: str) -> str:
 
 
 def budget_by_place(memory: Any) -> dict[str, int]:
-    """One size is the host's budget."""
-    sizes = {} if memory is None else memory if isinstance(memory, dict) else {HOST: memory}
+    """Turn `memory` into bytes for each place. A single size is the host's budget."""
+    if memory is None:
+        return {}
+    sizes = memory if isinstance(memory, dict) else {HOST: memory}
     return {HOST if place == "cpu" else place: parse_size(size) for place, size in sizes.items()}
 
 
@@ -75,7 +77,7 @@ Wiring = Reference | list[Reference] | dict[str, Reference]
 
 def _name_outputs(outputs: Any) -> Any:
     references = [outputs] if isinstance(outputs, str) else outputs
-    if isinstance(references, list | tuple) and all(isinstance(each, str) for each in references):
+    if isinstance(references, list | tuple) and all(isinstance(reference, str) for reference in references):
         return {reference: reference for reference in references}
     return outputs
 
@@ -112,6 +114,8 @@ def is_model_data(source: Any) -> bool:
 
 
 class ModelSpec(_Spec):
+    """A model: where it comes from, and how it is to be run."""
+
     path: Location | None = None
     """A file, or hf://name[@revision][/file]."""
     data: bytes | None = Field(default=None, repr=False, strict=True)
@@ -154,6 +158,8 @@ class ModelSpec(_Spec):
 
 
 class DeviceSpec(_Spec):
+    """The settings for everything that runs on one device."""
+
     threads: PositiveInt | None = None
     cores: tuple[NonNegativeInt, ...] | None = None
     """Run only on these CPU cores."""
@@ -162,10 +168,14 @@ class DeviceSpec(_Spec):
 
 
 class InitialFile(_Spec):
+    """A state's first value, from a .npy or .pb file."""
+
     file: Location
 
 
 class InitialModel(_Spec):
+    """A state's first value, from a model that is run on a stream's first item."""
+
     model: str
     output: str | None = None
     wiring: Wiring | None = Field(default=None, alias="in")
@@ -219,6 +229,8 @@ class NodeSpec(_Spec):
 
 
 class PipelineSpec(_Spec):
+    """A whole pipeline, with the same keys as its file."""
+
     version: Literal[1] = 1
     memory: Annotated[dict[str, int], BeforeValidator(budget_by_place)] = {}
     """A size such as 192MiB, or one for each place."""

@@ -11,7 +11,7 @@ from tightrope.schemas.dtypes import DTYPES, STRING
 Dim = int | None
 Shape = tuple[Dim, ...]
 
-# What a plan assumes for a size that only the data decides. Real values are priced again when they arrive.
+# What a plan assumes for a size that only the data decides. Real values are measured when they arrive.
 TYPICAL_SIDE = 256
 TYPICAL_LENGTH = 16
 _OBJECT_BYTES = 64
@@ -23,6 +23,7 @@ class Type:
 
     @property
     def nbytes(self) -> int:
+        """The memory that a value of this type is planned to take."""
         return _OBJECT_BYTES
 
     def __str__(self) -> str:
@@ -76,7 +77,7 @@ class TensorType(Type):
 
 
 def plain_shape(tensor: TensorType) -> tuple[int, ...]:
-    """With 1 for an axis that varies."""
+    """The tensor's shape, with 1 for an axis that varies."""
     return tuple(1 if dim is None else dim for dim in tensor.shape or ())
 
 
@@ -129,6 +130,8 @@ class FrameType(Type):
 
 @dataclass(frozen=True, slots=True)
 class TextType(Type):
+    """A Python string."""
+
     def __str__(self) -> str:
         return "text"
 
@@ -143,7 +146,7 @@ class NumberType(Type):
 
 @dataclass(frozen=True, slots=True)
 class ListType(Type):
-    """`most` is an upper bound on the length."""
+    """A list of values of one type. `most` is an upper bound on its length."""
 
     element: Type = UNKNOWN
     most: Dim = None
@@ -158,14 +161,20 @@ class ListType(Type):
 
 @dataclass(frozen=True, slots=True)
 class RecordType(Type):
+    """Named fields, each with a type of its own."""
+
     fields: Mapping[str, Type] = field(default_factory=dict, hash=False)
 
     @property
     def nbytes(self) -> int:
-        return 4 * _OBJECT_BYTES + sum(each.nbytes for each in self.fields.values())
+        return 4 * _OBJECT_BYTES + sum(kind.nbytes for kind in self.fields.values())
 
     def __str__(self) -> str:
         return f"a record of {', '.join(self.fields)}"
+
+
+def _common_size(first: Dim, second: Dim) -> Dim:
+    return first if first == second else None
 
 
 def either(first: Type, second: Type) -> Type:
@@ -175,15 +184,13 @@ def either(first: Type, second: Type) -> Type:
     if isinstance(first, TensorType) and isinstance(second, TensorType):
         shape = None
         if first.shape is not None and second.shape is not None and len(first.shape) == len(second.shape):
-            shape = tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
+            shape = tuple(map(_common_size, first.shape, second.shape))
         return TensorType(first.dtype if first.dtype == second.dtype else None, shape)
     if isinstance(first, ImageType) and isinstance(second, ImageType):
-        return ImageType(
-            *(a if a == b else None for a, b in ((first.height, second.height), (first.width, second.width)))
-        )
+        return ImageType(_common_size(first.height, second.height), _common_size(first.width, second.width))
     if isinstance(first, ListType) and isinstance(second, ListType):
         most = None if first.most is None or second.most is None else max(first.most, second.most)
         return ListType(either(first.element, second.element), most)
     if isinstance(first, RecordType) and isinstance(second, RecordType) and first.fields.keys() == second.fields.keys():
-        return RecordType({name: either(each, second.fields[name]) for name, each in first.fields.items()})
+        return RecordType({name: either(kind, second.fields[name]) for name, kind in first.fields.items()})
     return UNKNOWN

@@ -24,7 +24,7 @@ def parse_size(size: str | int) -> int:
 
 
 def format_size(nbytes: int) -> str:
-    """Rounds up, so that a budget named in a message works when it is pasted back."""
+    """Write a size for people. It rounds up, so that a budget in a message works when it is pasted back."""
     if nbytes >= 10 * GiB:
         return f"{math.ceil(nbytes / GiB)}GiB"
     if nbytes >= 10 * MiB:

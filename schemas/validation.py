@@ -185,7 +185,8 @@ def _collapse(mistakes: Iterable[_Mistake], level: int) -> list[_Mistake]:
         attempts = [_collapse(complaints, level + 1) for complaints in members.values()]
         of_right_kind = [attempt for attempt in attempts if attempt[0].path != place or not attempt[0].expected]
         if of_right_kind:
-            collapsed.extend(min(of_right_kind, key=len))
+            fewest = min(of_right_kind, key=len)
+            collapsed += fewest
         else:
             firsts = [attempt[0] for attempt in attempts]
             expected = dict.fromkeys(kind for first in firsts for kind in first.expected)

@@ -52,6 +52,7 @@ class Frame(Typed):
 
     @classmethod
     def of_original(cls, height: int, width: int) -> Frame:
+        """The frame of an upright photo that has not been changed."""
         return cls(height, width, height, width, np.eye(3))
 
     def then(self, height: int, width: int, to_previous: Array) -> Frame:
@@ -59,11 +60,11 @@ class Frame(Typed):
         return Frame(height, width, self.original_height, self.original_width, self.to_original @ to_previous)
 
     def locate(self, points: Array) -> Array:
-        """This image's points [..., 2], in the original's pixels."""
+        """Map this image's points [..., 2] to the original's pixels."""
         return _project(self.to_original, points)
 
     def find(self, points: Array) -> Array:
-        """The original's points [..., 2], in this image's pixels."""
+        """Map the original's points [..., 2] to this image's pixels."""
         return _project(np.linalg.inv(self.to_original), points)
 
     @property
@@ -117,15 +118,16 @@ class Record(Mapping[str, Any]):
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        """Only dicts, lists, text, numbers and None, ready for JSON."""
+        """Give the fields as only dicts, lists, text, numbers and None, ready for JSON."""
         return {name: to_plain(value) for name, value in self._fields.items()}
 
 
 def to_plain(value: Any) -> Any:
+    """Turn a value into dicts, lists, text, numbers and None."""
     if isinstance(value, Mapping):
-        return {str(name): to_plain(each) for name, each in value.items()}
+        return {str(name): to_plain(field) for name, field in value.items()}
     if isinstance(value, list | tuple):
-        return [to_plain(each) for each in value]
+        return [to_plain(element) for element in value]
     return np.asarray(value).tolist() if hasattr(value, "__array__") else value
 
 
@@ -146,6 +148,7 @@ def dtype_name(array: Array) -> str:
 
 
 def type_of(value: Any) -> Type:
+    """The exact type of a value. A list's elements are taken to be like its first."""
     if isinstance(value, np.ndarray):
         return TensorType(dtype_name(value), value.shape)
     if isinstance(value, Typed):
@@ -155,7 +158,7 @@ def type_of(value: Any) -> Type:
     if isinstance(value, int | float | np.number | np.bool_):
         return NumberType()
     if isinstance(value, Mapping):
-        return RecordType({name: type_of(each) for name, each in value.items()})
+        return RecordType({name: type_of(field) for name, field in value.items()})
     if isinstance(value, list | tuple):
         return ListType(type_of(value[0]) if value else UNKNOWN, len(value))
     return UNKNOWN

@@ -11,10 +11,12 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 class WireError(ValueError):
-    """Its text is a clause about the message."""
+    """The bytes are not a protobuf message. The text is a clause that says why."""
 
 
 class Field(NamedTuple):
+    """One field of a protobuf message, by where it lies in the stream."""
+
     number: int
     is_delimited: bool
     start: int  # Of its tag.
@@ -22,7 +24,7 @@ class Field(NamedTuple):
 
 
 def fields_in(stream: BinaryIO, message: range) -> Iterator[Field]:
-    """`message` is where it lies. The caller may move the stream between fields."""
+    """Walk the fields of the message that lies at `message`. The caller may move the stream between them."""
     position = message.start
     while position < message.stop:
         stream.seek(position)
@@ -44,6 +46,7 @@ def fields_in(stream: BinaryIO, message: range) -> Iterator[Field]:
 
 
 def delimited(number: int, body: bytes) -> bytes:
+    """Encode a field that holds bytes or a message."""
     return _varint(number * 8 + _DELIMITED) + _varint(len(body)) + body
 
 

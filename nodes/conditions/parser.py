@@ -10,9 +10,9 @@ from tightrope.nodes.conditions.terms import (
     ORDERINGS,
     Comparison,
     Condition,
-    Constant,
     Length,
     Listed,
+    LiteralTerm,
     Logic,
     Reference,
     Term,
@@ -65,12 +65,22 @@ class _Parser:
         return self.tokens[self.position]
 
     def take(self, *words: str) -> bool:
+        """Pass these words if they come next, and tell whether they did."""
         ahead = self.tokens[self.position : self.position + len(words)]
         found = tuple(token.text for token in ahead) == words
-        self.position += len(words) * found
+        if found:
+            self.position += len(words)
         return found
 
+    def take_sign(self) -> str | None:
+        """Pass a comparison's sign and return it, if one comes next."""
+        for sign in (*ORDERINGS, "==", "!=", "in", "not in"):
+            if self.take(*sign.split()):
+                return sign
+        return None
+
     def since(self, start: int) -> str:
+        """The text from `start` up to the next token."""
         return self.text[start : self.next.start].strip()
 
     def unexpected(self, wanted: str) -> ValueError:
@@ -81,9 +91,11 @@ class _Parser:
         return ValueError(f"unexpected {text!r} at column {start + 1} of the condition; {hint}")
 
     def either(self, depth: int) -> Term:
+        """Parse a whole condition, or one in brackets."""
         return self.joined("or", any, lambda: self.joined("and", all, lambda: self.negation(depth)))
 
     def joined(self, word: str, combine: Callable[[Iterator[bool]], bool], part: Callable[[], Term]) -> Term:
+        """Parse one or more parts with `word` between them."""
         start, terms = self.next.start, [part()]
         while self.take(word):
             terms.append(part())
@@ -101,9 +113,9 @@ class _Parser:
     def comparisons(self, depth: int) -> Term:
         start, left = self.next.start, self.operand(depth)
         links: list[Term] = []
-        while sign := next((s for s in (*ORDERINGS, "==", "!=", "in", "not in") if self.take(*s.split())), None):
+        while sign := self.take_sign():
             right = self.operand(depth)
-            if links and not isinstance(left, Constant | Reference | Length):
+            if links and not isinstance(left, LiteralTerm | Reference | Length):
                 # The middle of a chain is evaluated twice, which nesting would make exponential.
                 raise ValueError(f"the comparisons from column {start + 1} cannot be chained; join them with `and`")
             links.append(Comparison(f"{left.source} {sign} {right.source}", left, sign, right))
@@ -143,16 +155,16 @@ class _Parser:
             raise self.unexpected("a reference, a number or quoted text")
         self.position += 1
         if kind == "number":
-            return Constant(text, int(text) if text.lstrip("+-").isdigit() else float(text))
+            return LiteralTerm(text, int(text) if text.lstrip("+-").isdigit() else float(text))
         if kind == "text":
-            return Constant(text, re.sub(r"""\\(["'\\])""", r"\1", text[1:-1]))
+            return LiteralTerm(text, re.sub(r"""\\(["'\\])""", r"\1", text[1:-1]))
         if text in _CONSTANTS:
-            return Constant(text, _CONSTANTS[text])
+            return LiteralTerm(text, _CONSTANTS[text])
         return Reference(text, self.references.setdefault(text, len(self.references)))
 
 
 def parse_condition(text: str) -> Condition:
-    """Raises ValueError, with the column."""
+    """Parse the text of a `when` or a `keep`. Raises ValueError, naming the column."""
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"the condition has {len(text)} characters, and the most is {MOST_CHARACTERS}")
     parser = _Parser(text)

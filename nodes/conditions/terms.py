@@ -23,15 +23,19 @@ ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
 
 @dataclass(frozen=True, slots=True)
 class Term:
+    """A part of a condition. Its methods take a type or a value for each reference in the whole condition."""
+
     source: str  # As written, for messages.
 
     def type(self, types: Sequence[Type]) -> Type:
+        """The term's type. Raises ValueError if it can never be computed."""
         raise NotImplementedError
 
     def value(self, values: Sequence[Any]) -> Any:
         raise NotImplementedError
 
     def check_truth(self, types: Sequence[Type]) -> None:
+        """Raise ValueError if the term cannot stand as true or false."""
         _scalar_type(self.type(types), self.source)
 
     def is_true(self, values: Sequence[Any]) -> bool:
@@ -39,7 +43,9 @@ class Term:
 
 
 @dataclass(frozen=True, slots=True)
-class Constant(Term):
+class LiteralTerm(Term):
+    """A number, quoted text, true, false or null."""
+
     constant: float | str | None
 
     def type(self, types: Sequence[Type]) -> Type:
@@ -51,6 +57,8 @@ class Constant(Term):
 
 @dataclass(frozen=True, slots=True)
 class Reference(Term):
+    """The value of an input or a node, by its position among the condition's references."""
+
     position: int
 
     def type(self, types: Sequence[Type]) -> Type:
@@ -62,18 +70,22 @@ class Reference(Term):
 
 @dataclass(frozen=True, slots=True)
 class Listed(Term):
+    """A list in square brackets."""
+
     elements: tuple[Term, ...]
 
     def type(self, types: Sequence[Type]) -> Type:
-        kinds = {_scalar_type(each.type(types), each.source) for each in self.elements}
+        kinds = {_scalar_type(element.type(types), element.source) for element in self.elements}
         return ListType(kinds.pop() if len(kinds) == 1 else UNKNOWN)
 
     def value(self, values: Sequence[Any]) -> Any:
-        return [each.value(values) for each in self.elements]
+        return [element.value(values) for element in self.elements]
 
 
 @dataclass(frozen=True, slots=True)
 class Length(Term):
+    """A call of `len`."""
+
     of: Term
 
     def type(self, types: Sequence[Type]) -> Type:
@@ -95,6 +107,8 @@ class Length(Term):
 
 @dataclass(frozen=True, slots=True)
 class Logic(Term):
+    """Terms that are joined by `and` or `or`, or one under `not`."""
+
     combine: Callable[[Iterator[bool]], bool]
     terms: tuple[Term, ...]
 
@@ -109,6 +123,8 @@ class Logic(Term):
 
 @dataclass(frozen=True, slots=True)
 class Comparison(Term):
+    """Two terms with a sign between them, such as `<`, `==` or `not in`."""
+
     left: Term
     sign: str
     right: Term
@@ -124,7 +140,7 @@ class Comparison(Term):
         else:
             right = _scalar_type(right, self.right.source)
             kinds = (NumberType, TextType) if self.sign in ORDERINGS else (NumberType, TextType, ListType, RecordType)
-            works = _alike(left, right) and all(each == UNKNOWN or isinstance(each, kinds) for each in (left, right))
+            works = _alike(left, right) and all(side == UNKNOWN or isinstance(side, kinds) for side in (left, right))
         if self.sign in ORDERINGS and self._has_null:
             raise ValueError(f"`{self.source}` is never true; compare with null by == or !=")
         if not works:
@@ -146,7 +162,7 @@ class Comparison(Term):
 
     @property
     def _has_null(self) -> bool:
-        return any(isinstance(side, Constant) and side.constant is None for side in (self.left, self.right))
+        return any(isinstance(side, LiteralTerm) and side.constant is None for side in (self.left, self.right))
 
     def _member_type(self, container: Type) -> Type:
         if isinstance(container, ListType):
@@ -170,7 +186,7 @@ class Comparison(Term):
 
     def _contains(self, container: Any, member: Any) -> bool:
         if isinstance(container, list | tuple):
-            return any(self._equal(member, each) for each in container)
+            return any(self._equal(member, element) for element in container)
         if container is None or member is None:
             return False
         if isinstance(container, np.ndarray) and isinstance(member, int | float):
@@ -196,6 +212,7 @@ def _not_one_number(tensor: Type, source: str) -> str:
 
 
 def _scalar_type(given: Type, source: str) -> Type:
+    """The type that `_scalar` gives. Raises ValueError for a tensor with several elements."""
     if not isinstance(given, TensorType):
         return given
     if any(dim not in (1, None) for dim in given.shape or ()):
@@ -204,6 +221,7 @@ def _scalar_type(given: Type, source: str) -> Type:
 
 
 def _scalar(value: Any, source: str) -> Any:
+    """Return a tensor's sole element, or any other value as it is."""
     if not isinstance(value, np.ndarray | np.generic):
         return value
     if value.size != 1:
@@ -213,7 +231,7 @@ def _scalar(value: Any, source: str) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """`check` and `holds` take a type or a value for each of `references`, in that order."""
+    """A parsed condition. `check` and `holds` take a type or a value for each of `references`, in that order."""
 
     references: tuple[str, ...]
     _root: Term
@@ -223,7 +241,7 @@ class Condition:
         self._root.check_truth(types)
 
     def holds(self, values: Sequence[Any]) -> bool:
-        """An ordering with null is false. Raises InputError for values that cannot be compared."""
+        """Test real values. An ordering with null is false. Raises InputError for what cannot be compared."""
         return self._root.is_true(values)
 
     def __str__(self) -> str:

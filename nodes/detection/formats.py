@@ -23,26 +23,36 @@ _YUNET_WIDTHS = {"cls": 1, "obj": 1, "bbox": 4, "kps": 10}
 
 
 class Extent(NamedTuple):
+    """How many candidates and classes a detector's outputs have, where that is known."""
+
     candidates: Dim
     classes: Dim
 
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
+    """All that a detector proposes, before any is dropped."""
+
     boxes: Array  # [candidates, 4]
     scores: Array  # [candidates, classes]
     landmarks: Array | None = None  # [candidates, points, 2]
 
 
 class Format:
+    """A layout of detectors' outputs. `scores` is None where the op was given the model's whole output."""
+
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
+        """Check the outputs' types, and count what they hold. Raises Mismatch."""
         raise NotImplementedError
 
     def decode(self, boxes: Any, scores: Any, frame: Frame | None) -> Candidates:
+        """Read the outputs' values. `frame` is that of the model's input, if it is known."""
         raise NotImplementedError
 
 
 class Yolox(Format):
+    """One row for each cell of three grids: offsets, log sizes, objectness and the classes' scores."""
+
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
         wanted = "YOLOX's output [1, cells, 5 + classes]"
         cells, width = last_axes(expect_tensor(_alone(boxes, scores)), 2, wanted)
@@ -55,6 +65,8 @@ class Yolox(Format):
 
 
 class Yolov8(Format):
+    """One column for each candidate: its centre, its size and the classes' scores."""
+
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
         wanted = "YOLOv8's output [1, 4 + classes, candidates]"
         width, candidates = last_axes(expect_tensor(_alone(boxes, scores)), 2, wanted)
@@ -66,6 +78,8 @@ class Yolov8(Format):
 
 
 class Yunet(Format):
+    """Four tensors for each of three grids: two scores, boxes and landmarks."""
+
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
         if _alone(boxes, scores) == UNKNOWN:
             return Extent(None, 1)
@@ -79,10 +93,11 @@ class Yunet(Format):
                     raise Mismatch("needs all of YuNet's outputs", instead=f"but {boxes} has no {name}")
                 wanted = f"{name} as [1, cells, {width}]"
                 cells, columns = last_axes(expect_tensor(fields[name]), 2, wanted)
-                counts |= {cells} - {None}
+                if cells is not None:
+                    counts.add(cells)
                 if columns not in (width, None) or len(counts) > 1:
                     raise Mismatch(f"needs {wanted}", instead=f"not {fields[name]}")
-            total = None if total is None or not counts else total + (counts.pop() or 0)
+            total = None if total is None or not counts else total + counts.pop()
         return Extent(total, 1)
 
     def decode(self, boxes: Any, scores: Any, frame: Frame | None) -> Candidates:
@@ -95,6 +110,8 @@ class Yunet(Format):
 
 
 class Boxes(Format):
+    """One tensor of corners, and one of scores."""
+
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
         if scores is None:
             if boxes == UNKNOWN:
@@ -123,7 +140,7 @@ class Boxes(Format):
 
 
 class Detr(Boxes):
-    """The last column of the logits stands for "no object"."""
+    """Centres and sizes as fractions, and logits whose last column stands for "no object"."""
 
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
         queries, width = super().measure(boxes, scores)
@@ -150,8 +167,10 @@ def _classes_after(others: int, width: Dim, wanted: str, given: Type) -> Dim:
 
 
 def _pick_pair(outputs: Mapping[str, T]) -> tuple[T, T]:
+    """Find the boxes and the scores among a model's outputs, by their names."""
+
     def named(words: Sequence[str]) -> list[T]:
-        return [each for name, each in outputs.items() if any(word in name.lower() for word in words)]
+        return [output for name, output in outputs.items() if any(word in name.lower() for word in words)]
 
     boxes, scores = named(["box"]), named(["score", "logit", "conf"])
     if len(boxes) != 1 or len(scores) != 1:
@@ -170,7 +189,7 @@ def _grid(count: int, frame: Frame | None) -> tuple[Array, Array]:
     """Each row's cell [x, y] and its stride. With no frame, the model's input is taken to be square."""
     side = 32 * math.isqrt(count // 21)  # A cell of stride 32 holds 4 of stride 16 and 16 of stride 8.
     height, width = (frame.height, frame.width) if frame else (side, side)
-    shapes = [(-(-height // stride), -(-width // stride)) for stride in _STRIDES]
+    shapes = [(math.ceil(height / stride), math.ceil(width / stride)) for stride in _STRIDES]
     counts = [rows * columns for rows, columns in shapes]
     if sum(counts) != count:
         raise InputError(

@@ -12,14 +12,17 @@ POINT = ListType(NumberType(), 2)
 
 
 def from_centres(centres: Array, sizes: Array) -> Array:
+    """Make boxes from their centres [x, y] and their sizes [width, height]."""
     return np.concatenate((centres - sizes / 2, centres + sizes / 2), axis=1)
 
 
 def quads_of(boxes: Array) -> Array:
+    """The four corners of each box."""
     return boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
 
 
 def boxes_of(quads: Array) -> Array:
+    """The upright box around each quad."""
     return np.concatenate((quads.min(axis=1), quads.max(axis=1)), axis=1)
 
 
@@ -29,7 +32,7 @@ def on_original(points: Array, frame: Frame | None) -> Array:
 
 
 def has_area(boxes: Array) -> Array:
-    """False for NaN too."""
+    """Tell for each box whether it has a width and a height. One that holds NaN has not."""
     return np.asarray((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]))
 
 

@@ -13,6 +13,7 @@ WARP_BYTES = 1 << 20
 
 
 def shift(x: float, y: float) -> Array:
+    """The 3x3 matrix that moves points by x and y."""
     return np.array([[1.0, 0, x], [0, 1, y], [0, 0, 1]])
 
 

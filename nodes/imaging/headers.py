@@ -169,7 +169,7 @@ def _plane_bytes(pixels: int, samples: float, is_deep: bool) -> int:
 def _describe_heif(file: BinaryIO) -> PhotoType:
     heif = open_heif(file)
     width, height = heif.size
-    samples = {420: 1.5, 422: 2}.get(heif.info.get("chroma"), 3) + heif.has_alpha
+    samples = {420: 1.5, 422: 2}.get(heif.info.get("chroma"), 3) + (1 if heif.has_alpha else 0)
     planes = _plane_bytes(height * width, samples, heif.info["bit_depth"] > 8)
     copy = 4 * height * width if heif.premultiplied_alpha else 0
     header = PhotoType(height, width, "HEIF", heif.mode, extra_bytes=planes + copy)

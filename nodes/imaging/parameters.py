@@ -11,7 +11,7 @@ from tightrope.nodes.base import Context, UnknownModel
 
 
 def one_of(forms: str) -> WrapValidator:
-    """One message for a parameter with several forms, where pydantic would give one for each."""
+    """Make a validator that gives one message for a parameter with several forms, and not one for each."""
 
     def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
         try:
@@ -23,7 +23,7 @@ def one_of(forms: str) -> WrapValidator:
 
 
 class Like(BaseModel):
-    """The height and width of a model's image input."""
+    """A size that is given as the height and width of a model's image input."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -38,30 +38,33 @@ Size = Annotated[
 
 
 def sides(size: int | tuple[int, int] | Like) -> tuple[int, int]:
+    """Turn a `size` parameter into a height and a width. `{like: MODEL}` must have been resolved."""
     if isinstance(size, Like):
         raise ValueError(f"the size of model {size.like!r} is not known until the op is bound")
     return (size, size) if isinstance(size, int) else size
 
 
 def resolve(size: int | tuple[int, int] | Like, context: Context) -> tuple[int, int]:
+    """Turn a `size` parameter into a height and a width, looking at the model that it may name."""
     if not isinstance(size, Like):
         return sides(size)
     if size.like not in context.models:
         raise UnknownModel(size.like, context.models)
     inputs = context.models[size.like].inputs
     # Rank 4 first, so that a mask [1, height, width] is not taken for the image.
-    shapes = sorted((each.shape for each in inputs.values() if each.shape), key=len, reverse=True)
+    shapes = sorted((tensor.shape for tensor in inputs.values() if tensor.shape), key=len, reverse=True)
     for shape in (shape[-3:] for shape in shapes if len(shape) in (3, 4)):
         if shape[0] in (1, 3) or shape[2] in (1, 3):
             height, width = shape[1:] if shape[0] == 3 or shape[2] not in (1, 3) else shape[:2]
             if height and width:
                 return height, width
             break
-    takes = ", ".join(f"{name}: {each}" for name, each in inputs.items())
+    takes = ", ".join(f"{name}: {tensor}" for name, tensor in inputs.items())
     raise ValueError(f"model {size.like!r} fixes no image size (it takes {takes}); give `size: [height, width]`")
 
 
 def rgb(colour: int | tuple[int, int, int] | str) -> tuple[int, int, int]:
+    """Turn a grey level, a name or three levels into red, green and blue."""
     if isinstance(colour, str):
         from PIL import ImageColor
 

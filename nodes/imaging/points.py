@@ -13,6 +13,7 @@ from tightrope.schemas.values import Array
 
 
 def expect_coordinates(given: Type, port: str, fields: tuple[str, ...], forms: str) -> None:
+    """Raise Mismatch unless the type may be points, or a record with one of `fields`. `forms` describes them."""
     if isinstance(given, ListType) and isinstance(given.element, RecordType):
         raise Mismatch(f"needs {forms}", port, advice="use `for_each` to take a list's elements one at a time")
     if isinstance(given, RecordType):

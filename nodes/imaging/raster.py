@@ -37,6 +37,7 @@ def reading_bytes(height: int, width: int) -> int:
 
 
 def to_array(picture: Picture) -> Array:
+    """Copy an RGB picture into a read-only array."""
     return np.frombuffer(picture.tobytes(), np.uint8).reshape(picture.height, picture.width, 3)
 
 

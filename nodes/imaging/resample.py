@@ -38,8 +38,8 @@ _BAND_PIXELS = 1 << 18
 _PILLOW_CHOOSES_ORDER = int(PIL.__version__.split(".")[0]) >= 13
 
 
-class Axis(NamedTuple):
-    """`length` new pixels that cover the source from `start` to `stop`."""
+class Sampling(NamedTuple):
+    """One axis of a new image: `length` pixels that cover the source from `start` to `stop`."""
 
     length: int
     start: float
@@ -49,10 +49,11 @@ class Axis(NamedTuple):
     def step(self) -> float:
         return (self.stop - self.start) / self.length
 
-    def part(self, first: int, last: int) -> Axis:
+    def part(self, first: int, last: int) -> Sampling:
+        """The same for only the new pixels from `first` up to `last`."""
         if last - first == self.length:
             return self
-        return Axis(last - first, self.start + first * self.step, min(self.start + last * self.step, self.stop))
+        return Sampling(last - first, self.start + first * self.step, min(self.start + last * self.step, self.stop))
 
     def reach(self, radius: float, limit: int) -> tuple[int, int]:
         """The source pixels that a filter reads."""
@@ -60,27 +61,30 @@ class Axis(NamedTuple):
         return max(math.floor(self.start - margin), 0), min(math.ceil(self.stop + margin), limit)
 
 
-class Window(NamedTuple):
+class Viewport(NamedTuple):
     """A new image, as the part of the source that it shows."""
 
-    rows: Axis
-    columns: Axis
+    rows: Sampling
+    columns: Sampling
     height_first: bool = False  # The order of the two passes matters, since each rounds and clips.
 
     @classmethod
-    def whole(cls, source: tuple[int, int], height: int, width: int) -> Window:
+    def whole(cls, source: tuple[int, int], height: int, width: int) -> Viewport:
+        """Show all of a source, of this height and width, at a new size."""
         # Pillow's own rule, so that the result is the one that it would give.
         height_first = _PILLOW_CHOOSES_ORDER and source[0] - height > 2 * max(source[1] - width, 0)
-        return cls(Axis(height, 0, source[0]), Axis(width, 0, source[1]), height_first)
+        return cls(Sampling(height, 0, source[0]), Sampling(width, 0, source[1]), height_first)
 
-    def part(self, left: int, top: int, right: int, bottom: int) -> Window:
-        return Window(self.rows.part(top, bottom), self.columns.part(left, right), self.height_first)
+    def part(self, left: int, top: int, right: int, bottom: int) -> Viewport:
+        """The same for only a box of the new image."""
+        return Viewport(self.rows.part(top, bottom), self.columns.part(left, right), self.height_first)
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows.length, self.columns.length
 
     def frame(self, source: Frame) -> Frame:
+        """The new image's frame, given the source's."""
         rows, columns = self.rows, self.columns
         return source.then(
             *self.shape, np.array([[columns.step, 0, columns.start], [0, rows.step, rows.start], [0, 0, 1]])
@@ -103,56 +107,57 @@ class Resampler(Op):
     def warm(self) -> None:
         # Large enough for OpenCV to start its threads.
         side = 16 if self.antialias else 384
-        self.resample(Raster(np.zeros((9, 9, 3), np.uint8)), Window.whole((9, 9), side, side))
+        self.resample(Raster(np.zeros((9, 9, 3), np.uint8)), Viewport.whole((9, 9), side, side))
 
-    def resample(self, source: Raster, window: Window, out: Array | None = None) -> Array:
-        """Without `antialias`, the source must be an RGB array. Unless `is_smooth`, the window must be whole."""
-        out = np.empty((*window.shape, 3), np.uint8) if out is None else out
+    def resample(self, source: Raster, viewport: Viewport, out: Array | None = None) -> Array:
+        """Make the new pixels. Without `antialias` the source must be an RGB array; unless `is_smooth`, all of it."""
+        out = np.empty((*viewport.shape, 3), np.uint8) if out is None else out
         if not self.antialias:
-            _resample_plainly(np.asarray(source.stored), window, _KERNELS[self.filter], out)
+            _resample_plainly(np.asarray(source.stored), viewport, _KERNELS[self.filter], out)
             return out
-        for top, strip in self.strips(source, window):
+        for top, strip in self.strips(source, viewport):
             out[top : top + len(strip)] = strip
         return out
 
-    def strips(self, source: Raster, window: Window) -> Iterator[tuple[int, Array]]:
+    def strips(self, source: Raster, viewport: Viewport) -> Iterator[tuple[int, Array]]:
         """The antialiased result a few rows at a time, each with the number of its first."""
-        height, width = window.shape
-        for top, bottom in spans(0, height, self._band_rows(window)):
-            band = _resample_band(source, window.part(0, top, width, bottom), _KERNELS[self.filter])
+        height, width = viewport.shape
+        for top, bottom in spans(0, height, self._band_rows(viewport)):
+            band = _resample_band(source, viewport.part(0, top, width, bottom), _KERNELS[self.filter])
             for first, last in spans(0, band.height, strip_rows(width)):
                 yield top + first, to_array(band.crop((0, first, width, last)))
             del band  # Before the next is made.
 
-    def resampling_bytes(self, source: tuple[int, int], window: Window) -> int:
+    def resampling_bytes(self, source: tuple[int, int], viewport: Viewport) -> int:
         """The most that `resample` allocates besides its result."""
-        height, width = window.shape
+        height, width = viewport.shape
         if not self.antialias:  # Tables along each axis, and a few rows for each thread.
             return WARP_BYTES + 64 * (height + sum(source)) + 1024 * width
         radius = _KERNELS[self.filter].radius
-        band = min(self._band_rows(window), height)
-        rows = min(math.ceil(band * window.rows.step + 2 * radius * max(window.rows.step, 1)) + 2, source[0])
-        left, right = window.columns.reach(radius, source[1])
+        band = min(self._band_rows(viewport), height)
+        rows = min(math.ceil(band * viewport.rows.step + 2 * radius * max(viewport.rows.step, 1)) + 2, source[0])
+        left, right = viewport.columns.reach(radius, source[1])
         weights = 8 * (2 * radius + 4) * max(rows, band, right - left, width)
-        if window.height_first:
+        if viewport.height_first:
             between, reading = (4 * (right - left) + 8) * band, reading_bytes(right - left, rows)
         else:
             between, reading = (4 * width + 8) * rows, reading_bytes(rows, max(right - left, width))
         return between + reading + math.ceil(weights) + (4 * width + 8) * band + 13 * strip_pixels(band, width)
 
-    def _band_rows(self, window: Window) -> int:
-        height, width = window.shape
-        between = window.columns.step if window.height_first else window.rows.step
+    def _band_rows(self, viewport: Viewport) -> int:
+        height, width = viewport.shape
+        between = viewport.columns.step if viewport.height_first else viewport.rows.step
         # Neighbouring bands read some rows twice; 64 keeps that under a tenth.
         return max(64, int(_BAND_PIXELS / width / max(between, 1))) if self.is_smooth else height
 
 
-def _resample_plainly(pixels: Array, window: Window, kernel: _Kernel, out: Array) -> None:
+def _resample_plainly(pixels: Array, viewport: Viewport, kernel: _Kernel, out: Array) -> None:
     import cv2
 
-    (rows, columns, _), method = window, getattr(cv2, kernel.opencv)
+    rows, columns = viewport.rows, viewport.columns
+    method = getattr(cv2, kernel.opencv)
     if (rows.start, columns.start, rows.stop, columns.stop) == (0, 0, *pixels.shape[:2]):
-        cv2.resize(pixels, window.shape[::-1], out, interpolation=method)
+        cv2.resize(pixels, viewport.shape[::-1], out, interpolation=method)
         return
     # OpenCV resizes only whole images, but its warp samples a part in the same way.
     top, bottom = rows.reach(kernel.radius + 2, pixels.shape[0])
@@ -160,12 +165,13 @@ def _resample_plainly(pixels: Array, window: Window, kernel: _Kernel, out: Array
     x, y = columns.start - left + (columns.step - 1) / 2, rows.start - top + (rows.step - 1) / 2
     matrix = np.array([[columns.step, 0, x], [0, rows.step, y]])
     flags = method | cv2.WARP_INVERSE_MAP
-    cv2.warpAffine(pixels[top:bottom, left:right], matrix, window.shape[::-1], out, flags, cv2.BORDER_REPLICATE)
+    cv2.warpAffine(pixels[top:bottom, left:right], matrix, viewport.shape[::-1], out, flags, cv2.BORDER_REPLICATE)
 
 
-def _resample_band(source: Raster, window: Window, kernel: _Kernel) -> Picture:
+def _resample_band(source: Raster, viewport: Viewport, kernel: _Kernel) -> Picture:
     """Pillow's two passes, with the first done a strip at a time."""
-    (rows, columns, height_first), (height, width) = window, window.shape
+    rows, columns, height_first = viewport
+    height, width = viewport.shape
     top, bottom = rows.reach(kernel.radius, source.shape[0])
     left, right = columns.reach(kernel.radius, source.shape[1])
     x1, y1, x2, y2 = columns.start - left, rows.start - top, columns.stop - left, rows.stop - top

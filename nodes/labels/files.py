@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tightrope.nodes.base import RequireRoom, any_room
 from tightrope.nodes.labels import structures
 from tightrope.nodes.labels.lines import entries_in_lines
-from tightrope.nodes.labels.names import BYTES_PER_NAME, Entry, LayoutError, Names
+from tightrope.nodes.labels.names import BYTES_PER_NAME, LayoutError, NameEntry, Names
 from tightrope.schemas.units import KiB, MiB, format_size
 
 _MOST_BYTES = 16 * MiB
@@ -27,15 +27,15 @@ _UNREAD_SUFFIXES = {
 }
 
 
-class _Parser(NamedTuple):
+class _Syntax(NamedTuple):
     parse: Callable[[str], Any]
     value_bytes: int  # Measured: the most that it holds for each key or value, besides the text.
 
 
-_JSON = _Parser(structures.parse_json, 160)
-_LITERAL = _Parser(structures.parse_literal, 1200)
-_YAML = _Parser(structures.parse_yaml, 1200)
-_LABEL_MAP = _Parser(structures.parse_label_map, 200)
+_JSON = _Syntax(structures.parse_json, 160)
+_LITERAL = _Syntax(structures.parse_literal, 1200)
+_YAML = _Syntax(structures.parse_yaml, 1200)
+_LABEL_MAP = _Syntax(structures.parse_label_map, 200)
 
 
 class _Survey(NamedTuple):
@@ -55,14 +55,14 @@ def read_labels(path: Path, require_room: RequireRoom = any_room) -> Names:
         return _packed(((index, name.replace("\xa0", " ")) for index, name in _entries(path, require_room)), path)
 
 
-def _packed(entries: Iterable[Entry], path: Path) -> Names:
+def _packed(entries: Iterable[NameEntry], path: Path) -> Names:
     names = Names.from_entries(entries, path.name)
     if not any(names):
         raise LayoutError("has no names in it")
     return names
 
 
-def _entries(path: Path, require_room: RequireRoom) -> Iterator[Entry]:
+def _entries(path: Path, require_room: RequireRoom) -> Iterator[NameEntry]:
     survey = _survey(path)
     if parsers := _parsers_for(path.suffix.lower(), survey.start):
         return structures.entries_in_structure(_parse(path, survey, parsers, require_room))
@@ -134,7 +134,7 @@ def _packed_bytes(survey: _Survey) -> int:
     return survey.size + BYTES_PER_NAME * survey.lines
 
 
-def _parsers_for(suffix: str, start: str) -> tuple[_Parser, ...]:
+def _parsers_for(suffix: str, start: str) -> tuple[_Syntax, ...]:
     """The parsers to try, or none for a file with a class on each line. Authors put any of these in a .txt."""
     if suffix == ".json":
         return (_JSON,)
@@ -156,7 +156,7 @@ def _parsers_for(suffix: str, start: str) -> tuple[_Parser, ...]:
     return ()
 
 
-def _parse(path: Path, survey: _Survey, parsers: tuple[_Parser, ...], require_room: RequireRoom) -> Any:
+def _parse(path: Path, survey: _Survey, parsers: tuple[_Syntax, ...], require_room: RequireRoom) -> Any:
     # The bytes, the text, the strings in it and the packed names. One wide character makes the whole text wide.
     text_bytes = survey.size * (4 if survey.is_ascii else 12)
     parser, *others = parsers
@@ -178,7 +178,7 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _without_trailing_blanks(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _without_trailing_blanks(entries: Iterable[NameEntry]) -> Iterator[NameEntry]:
     blanks = 0
     for entry in entries:
         if entry == (None, ""):

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from tightrope.nodes.labels.names import Entry, LayoutError
+from tightrope.nodes.labels.names import LayoutError, NameEntry
 
 _SAMPLE_LINES = 200
 _DELIMITERS = "\t;,|"
@@ -49,10 +49,11 @@ def heading(text: str) -> str:
 
 
 def is_index(text: str) -> bool:
+    """Tell whether the text is a whole number with no sign."""
     return re.fullmatch(_INDEX, text) is not None
 
 
-def entries_in_lines(raw_lines: Iterable[str], *, is_table: bool) -> Iterator[Entry]:
+def entries_in_lines(raw_lines: Iterable[str], *, is_table: bool) -> Iterator[NameEntry]:
     """The classes on these lines. `is_table` says that the file is named as CSV or TSV."""
     lines: Iterator[str] = (line for line in raw_lines if not _COMMENT.match(line))
     first_lines = list(islice(lines, _SAMPLE_LINES))
@@ -112,7 +113,7 @@ def _mostly_distinct(values: Sequence[object]) -> bool:
     return len(values) > 1 and 3 * len(set(values)) > 2 * len(values)
 
 
-def _entries_like(pattern: re.Pattern[str], lines: Iterable[str], layout: str) -> Iterator[Entry]:
+def _entries_like(pattern: re.Pattern[str], lines: Iterable[str], layout: str) -> Iterator[NameEntry]:
     for line in filter(None, map(str.strip, lines)):
         match = pattern.fullmatch(line)
         if match is None:
@@ -130,7 +131,7 @@ def _has_header(line: str) -> bool:
     return False
 
 
-def _entries_in_table(lines: Iterable[str], sample: Sequence[str]) -> Iterator[Entry]:
+def _entries_in_table(lines: Iterable[str], sample: Sequence[str]) -> Iterator[NameEntry]:
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in sample]
     delimiter = next((mark for mark in _DELIMITERS if _most(mark in line for line in unquoted)), None)
     # With no delimiter on most lines there is one column, and a comma belongs to its name.

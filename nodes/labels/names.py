@@ -10,7 +10,7 @@ from typing import overload
 MOST_INDEX = 1_000_000  # For a name that follows a gap. It bounds what a short file can make us allocate.
 BYTES_PER_NAME = 9  # Its offset, and again in a copy without the blank names; and its terminator.
 
-Entry = tuple[int | None, str]  # A class's index and its name. Without an index, it follows the one before.
+NameEntry = tuple[int | None, str]  # A class's index and its name. Without an index, it follows the one before.
 
 
 class LayoutError(ValueError):
@@ -33,7 +33,7 @@ class Names(Sequence[str]):
         return cls.from_entries(((None, name) for name in names), source)
 
     @classmethod
-    def from_entries(cls, entries: Iterable[Entry], source: str | None = None) -> Names:
+    def from_entries(cls, entries: Iterable[NameEntry], source: str | None = None) -> Names:
         """Put each name at its index. Raises LayoutError for an index that is repeated or far too large."""
         packed, starts = bytearray(b"\0background\0"), array("I")
         for index, name in entries:

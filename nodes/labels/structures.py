@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tightrope.nodes.labels.lines import INDEX_HEADINGS, NAME_HEADINGS, SYNSET, heading, is_index
-from tightrope.nodes.labels.names import Entry, LayoutError
+from tightrope.nodes.labels.names import LayoutError, NameEntry
 
 # Where a config keeps its names, best first, as `heading` spells them.
 _KEYS = (
@@ -24,6 +24,7 @@ _PROTO_TOKEN = re.compile(r"""#.*|[{}]|(\w+)\s*:\s*("(?:[^"\\\n]|\\.)*"|'(?:[^'\
 
 
 def parse_json(text: str) -> Any:
+    """Parse JSON. A key with two values is refused, where `json` would keep the last."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -86,7 +87,7 @@ def _proto_value(written: str) -> str:
         raise LayoutError(f"is a label map in which {written[:80]} is not UTF-8") from None
 
 
-def entries_in_structure(parsed: Any) -> Iterator[Entry]:
+def entries_in_structure(parsed: Any) -> Iterator[NameEntry]:
     """The classes in a list, in a mapping between indexes and names, or in a config that holds one of those."""
     table = _under_known_key(parsed) or parsed
     if isinstance(table, list | tuple):
@@ -122,7 +123,7 @@ def _is_whole_number(value: Any) -> bool:
     return type(value) is int or (isinstance(value, str) and is_index(value.removeprefix("-")))
 
 
-def _list_entry(element: Any) -> Entry:
+def _list_entry(element: Any) -> NameEntry:
     if isinstance(element, Mapping):
         if len(element) == 1 and all(map(_is_whole_number, element)):
             ((index, name),) = element.items()

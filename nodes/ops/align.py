@@ -49,7 +49,7 @@ class Align(Op):
         template = self._template()
         points = image.frame.find(coordinates(landmarks, "landmarks", _FIELDS, (len(template),), self._forms()))
         # With points as complex numbers, a similarity is one multiplication and one addition: a least-squares line.
-        found, wanted = (each[:, 0] + 1j * each[:, 1] for each in (points, template))
+        found, wanted = (xy[:, 0] + 1j * xy[:, 1] for xy in (points, template))
         spread = found - found.mean()
         agreement = (spread.conj() * (wanted - wanted.mean())).sum()
         if abs(agreement) < 1e-6:

@@ -1,3 +1,5 @@
+"""The `cast` op."""
+
 from __future__ import annotations
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The `ctc_decode` op."""
+
 from __future__ import annotations
 
 import re

@@ -19,7 +19,7 @@ from tightrope.nodes.imaging import colours, formats
 from tightrope.nodes.imaging.parameters import COLOUR_FORMS, AnyColour, one_of, rgb
 from tightrope.nodes.imaging.photo import Photo, blaming, open_file, open_photo
 from tightrope.nodes.imaging.raster import REVERSED_X, REVERSED_Y, Raster, reading_bytes
-from tightrope.nodes.imaging.resample import Axis, Resampler, Window
+from tightrope.nodes.imaging.resample import Resampler, Sampling, Viewport
 from tightrope.nodes.ops.resize import Resize, ResizeToTensor
 from tightrope.schemas.types import UNKNOWN, ImageType, PhotoType, Type
 from tightrope.schemas.values import Array, Frame, Image
@@ -63,8 +63,8 @@ class Decode(Op):
         if shape == (photo.height, photo.width):
             return Contract(ImageType(*shape), decoding + reading_bytes(*shape))
         source = math.ceil(photo.height / reduction), math.ceil(photo.width / reduction)
-        window = Window(Axis(shape[0], 0, source[0]), Axis(shape[1], 0, source[1]))
-        return Contract(ImageType(*shape), decoding + _SHRINK.resampling_bytes(source, window))
+        viewport = Viewport(Sampling(shape[0], 0, source[0]), Sampling(shape[1], 0, source[1]))
+        return Contract(ImageType(*shape), decoding + _SHRINK.resampling_bytes(source, viewport))
 
     def run(self, image: Photo | Image) -> Image:
         frame = _frame_of(image)
@@ -73,12 +73,12 @@ class Decode(Op):
             return image if isinstance(image, Image) else Image(self.load(image).pixels(), frame)
         reduction = _reduction(_as_photo(image.type), shape)
         orientation = image.orientation if isinstance(image, Photo) else 1
-        window = Window(
+        viewport = Viewport(
             _covered(shape[0], frame.height / reduction, orientation in REVERSED_Y),
             _covered(shape[1], frame.width / reduction, orientation in REVERSED_X),
         )
-        pixels = _SHRINK.resample(self.load(image, reduction), window)
-        return Image(pixels, Window.whole((frame.height, frame.width), *shape).frame(frame))
+        pixels = _SHRINK.resample(self.load(image, reduction), viewport)
+        return Image(pixels, Viewport.whole((frame.height, frame.width), *shape).frame(frame))
 
     def fuse(self, following: Op) -> Op | None:
         if type(self) is Decode and isinstance(following, Resize) and following.antialias:
@@ -135,9 +135,11 @@ def _reduction(photo: PhotoType, shape: tuple[int, int]) -> int:
     return next(factor for factor in (8, 4, 2, 1) if factor <= room)
 
 
-def _covered(length: int, extent: float, is_reversed: bool) -> Axis:
+def _covered(length: int, extent: float, is_reversed: bool) -> Sampling:
     """A reduced JPEG's last stored pixel is only partly picture, and turning it upright may put that one first."""
-    return Axis(length, math.ceil(extent) - extent, math.ceil(extent)) if is_reversed else Axis(length, 0, extent)
+    return (
+        Sampling(length, math.ceil(extent) - extent, math.ceil(extent)) if is_reversed else Sampling(length, 0, extent)
+    )
 
 
 class _DecodeResized(Op):

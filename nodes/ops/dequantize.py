@@ -1,3 +1,5 @@
+"""The `dequantize` op."""
+
 from __future__ import annotations
 
 from dataclasses import asdict
@@ -39,8 +41,8 @@ class Dequantize(Op):
         declared = expect_tensor(context.given[0]).quantization if context.given else None
         if declared is None:
             raise ValueError("needs `scale`, since its input is not an output that a model declares as quantised")
-        for name in sorted(self.model_fields_set & {"zero_point", "axis"}):
-            raise ValueError(f"give `scale` with `{name}`, or leave both to the model")
+        if stated := self.model_fields_set & {"zero_point", "axis"}:
+            raise ValueError(f"give `scale` with `{min(stated)}`, or leave both to the model")
         return self.model_copy(update=asdict(declared))
 
     def contract(self, tensor: Type) -> Contract:
@@ -69,4 +71,8 @@ class Dequantize(Op):
 
     def _by_channel(self, numbers: float | tuple[float, ...], rank: int) -> Array:
         values = np.array(numbers, np.float32)
-        return values.reshape(() if values.size == 1 else (-1, *[1] * (rank - 1 - self.axis % rank)))
+        if values.size == 1:
+            return values.reshape(())
+        shape = [1] * rank
+        shape[self.axis] = values.size
+        return values.reshape(shape)

@@ -1,3 +1,5 @@
+"""The `detections` op."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence

@@ -1,3 +1,5 @@
+"""The `infer` op."""
+
 from __future__ import annotations
 
 from typing import Any

@@ -1,3 +1,5 @@
+"""The `l2_normalize` op."""
+
 from __future__ import annotations
 
 import numpy as np

@@ -10,7 +10,7 @@ from tightrope.nodes.base import Context, Contract, expect
 from tightrope.nodes.imaging.geometry import shift
 from tightrope.nodes.imaging.parameters import Colour, Size, resolve, rgb, sides
 from tightrope.nodes.imaging.raster import Raster
-from tightrope.nodes.imaging.resample import Resampler, Window
+from tightrope.nodes.imaging.resample import Resampler, Viewport
 from tightrope.schemas.types import ImageType, Type
 from tightrope.schemas.values import Image
 
@@ -33,19 +33,19 @@ class Letterbox(Resampler):
         if not given.height or not given.width:
             return Contract(output)
         source = given.height, given.width
-        return Contract(output, self.resampling_bytes(source, self._window(*source)))
+        return Contract(output, self.resampling_bytes(source, self._viewport(*source)))
 
     def run(self, image: Image) -> Image:
         source, (height, width) = Raster(image.pixels), sides(self.size)
-        window = self._window(*source.shape)
-        rows, columns = window.shape
+        viewport = self._viewport(*source.shape)
+        rows, columns = viewport.shape
         top, left = ((height - rows) // 2, (width - columns) // 2) if self.anchor == "center" else (0, 0)
         pixels = np.empty((height, width, 3), np.uint8)
         pixels[:] = np.full((width, 3), rgb(self.fill), np.uint8)  # Whole rows copy far faster than single pixels.
-        self.resample(source, window, pixels[top : top + rows, left : left + columns])
-        return Image(pixels, window.frame(image.frame).then(height, width, shift(-left, -top)))
+        self.resample(source, viewport, pixels[top : top + rows, left : left + columns])
+        return Image(pixels, viewport.frame(image.frame).then(height, width, shift(-left, -top)))
 
-    def _window(self, height: int, width: int) -> Window:
+    def _viewport(self, height: int, width: int) -> Viewport:
         most_rows, most_columns = sides(self.size)
         scale = min(most_rows / height, most_columns / width)
-        return Window.whole((height, width), max(round(height * scale), 1), max(round(width * scale), 1))
+        return Viewport.whole((height, width), max(round(height * scale), 1), max(round(width * scale), 1))

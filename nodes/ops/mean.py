@@ -1,3 +1,5 @@
+"""The `mean` op."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -39,7 +41,7 @@ class Mean(Op):
         return self
 
     def contract(self, *values: Type) -> Contract:
-        tensors = [expect_tensor(each) for each in values]
+        tensors = [expect_tensor(given) for given in values]
         output = self._across(tensors) if self.axis is None else _along(tensors, self.axis)
         return Contract(output, NUMPY_BYTES + 2 * element_count(output) * working_dtype(output.dtype).itemsize)
 
@@ -58,16 +60,19 @@ class Mean(Op):
         return total.astype(output.dtype, copy=False)
 
     def lower(self, *values: Type) -> Lowered | None:
-        inputs = {f"x{index}": each for index, each in enumerate(values) if is_lowerable(each)}
+        inputs = {f"x{index}": given for index, given in enumerate(values) if is_lowerable(given)}
         # A device would broadcast unequal shapes, where `run` refuses them.
-        if len(inputs) < len(values) or (self.axis is None and not all(each.is_concrete for each in inputs.values())):
+        if len(inputs) < len(values) or (self.axis is None and not all(given.is_concrete for given in inputs.values())):
             return None
         output = expect_tensor(self.contract(*values).output)
         if self.axis is not None:
             nodes, total = [cast("wide", "x0"), f"mean = ReduceMean<axes = [{self.axis}], keepdims = 0>(wide)"], "mean"
         else:
-            weights, nodes, total = self.weights or (1.0,) * len(values), [], ""
-            for x, weight in ((x, weight) for x, weight in zip(inputs, weights, strict=True) if weight):
+            weights = self.weights or (1.0,) * len(values)
+            nodes, total = [], ""
+            for x, weight in zip(inputs, weights, strict=True):
+                if not weight:
+                    continue
                 nodes += [cast(f"wide_{x}", x), constant(f"share_{x}", weight / sum(weights))]
                 nodes.append(f"part_{x} = Mul(wide_{x}, share_{x})")
                 nodes.append(f"sum_{x} = Add({total}, part_{x})" if total else f"sum_{x} = Identity(part_{x})")

@@ -1,3 +1,5 @@
+"""The `mean_pool` op."""
+
 from __future__ import annotations
 
 import numpy as np

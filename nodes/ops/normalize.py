@@ -56,7 +56,10 @@ class Normalize(Op):
         output = TensorType(self.dtype, self._shape(height, width))
         # numpy widens a strip's pixels to indexes, and buffers the result where it is not contiguous.
         strip = strip_pixels(height, width) if height and width else 0
-        return Contract(output, (8 + DTYPES[self.dtype].nbytes + 6 * (self.channels == "gray")) * strip + COPY_BYTES)
+        pixel_bytes = 8 + DTYPES[self.dtype].nbytes
+        if self.channels == "gray":
+            pixel_bytes += 6  # Pillow's copies.
+        return Contract(output, pixel_bytes * strip + COPY_BYTES)
 
     def run(self, image: Image) -> Array:
         height, width, _ = image.pixels.shape
@@ -64,7 +67,7 @@ class Normalize(Op):
         return self.of_strips(height, width, strips)
 
     def of_strips(self, height: int, width: int, strips: Iterable[tuple[int, Array]]) -> Array:
-        """Each is a few rows of pixels, with the number of its first."""
+        """Make the tensor from strips of pixels, each given with the number of its first row."""
         tensor = np.empty(self._shape(height, width), self.dtype)
         planes = tensor[0] if self.layout == "nchw" else tensor[0].transpose(2, 0, 1)
         tables = _tables(self)
@@ -87,7 +90,7 @@ class Normalize(Op):
     def lower(self, image: Type) -> Lowered | None:
         if self.dtype not in FLOATS or self.channels == "gray" or not isinstance(image, ImageType):
             return None
-        mean, std = (np.broadcast_to(each, 3) for each in (self.mean, self.std))
+        mean, std = (np.broadcast_to(numbers, 3) for numbers in (self.mean, self.std))
         nodes = lines(
             cast("levels", "x"),
             constant("order", [2, 1, 0], "int32"),
@@ -104,6 +107,8 @@ class Normalize(Op):
 
 
 class _Pixels(Op):
+    """Gives an image's bytes as a tensor, for a device to normalize."""
+
     def contract(self, image: ImageType) -> Contract:
         return Contract(TensorType("uint8", (1, image.height, image.width, 3)))
 
@@ -114,7 +119,7 @@ class _Pixels(Op):
 @lru_cache(maxsize=64)
 def _tables(op: Normalize) -> Array:
     """The result for each channel and level, [3, 256]."""
-    mean, std = (np.broadcast_to(each, 3)[:, None] for each in (op.mean, op.std))
+    mean, std = (np.broadcast_to(numbers, 3)[:, None] for numbers in (op.mean, op.std))
     exact: Array = (np.arange(256) * op.scale - mean) / std
     if np.dtype(op.dtype).kind != "f":
         limits = np.iinfo(op.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -74,7 +75,9 @@ class Pad(Op):
         return Image(pixels, value.frame.then(padded.height, padded.width, shift(-left, -top)))
 
     def _place(self, content: Array, shape: tuple[int, ...], fill: Array | float) -> tuple[Array, list[int]]:
-        starts = [(new - old) // 2 * (self.anchor == "center") for new, old in zip(shape, content.shape, strict=True)]
+        starts = [0] * len(shape)
+        if self.anchor == "center":
+            starts = [(new - old) // 2 for new, old in zip(shape, content.shape, strict=True)]
         padded = np.full(shape, fill, content.dtype)
         padded[tuple(slice(start, start + old) for start, old in zip(starts, content.shape, strict=True))] = content
         return padded, starts
@@ -103,7 +106,7 @@ class Pad(Op):
                 instead=f"not {width}",
                 advice="add to `widths`, or resize with `max_width`",
             )
-        return min(each for each in self.widths if each >= width)
+        return min(allowed for allowed in self.widths if allowed >= width)
 
     def _colour(self) -> tuple[int, int, int]:
         if isinstance(self.fill, float):
@@ -121,4 +124,4 @@ class Pad(Op):
 
 
 def _grow(length: Dim, least: int, multiple: int) -> Dim:
-    return None if length is None else -(-max(length, least) // multiple) * multiple
+    return None if length is None else math.ceil(max(length, least) / multiple) * multiple

@@ -1,3 +1,5 @@
+"""The `python` op."""
+
 from __future__ import annotations
 
 import inspect

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from tightrope.nodes.base import Context, Contract, Op, expect
 from tightrope.nodes.imaging.parameters import Size, resolve, sides
 from tightrope.nodes.imaging.raster import Raster
-from tightrope.nodes.imaging.resample import Resampler, Window
+from tightrope.nodes.imaging.resample import Resampler, Viewport
 from tightrope.nodes.ops.center_crop import CenterCrop
 from tightrope.nodes.ops.normalize import Normalize
 from tightrope.schemas.types import ImageType, Type
@@ -43,7 +43,8 @@ class Resize(Resampler):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        targets, limits = ([name for name in names if getattr(self, name)] for names in (_TARGETS, _LIMITS))
+        targets = [name for name in _TARGETS if getattr(self, name)]
+        limits = [name for name in _LIMITS if getattr(self, name)]
         if not targets and not limits:
             raise ValueError("needs `size`, `short_side`, `height`, `multiple` or a limit such as `max_side`")
         if len(targets) > 1 or (self.size and limits):
@@ -61,8 +62,8 @@ class Resize(Resampler):
     def contract(self, image: Type) -> Contract:
         given = expect(image, ImageType)
         if given.height and given.width:
-            window = self.window(given.height, given.width)
-            return Contract(ImageType(*window.shape), self.resampling_bytes((given.height, given.width), window))
+            viewport = self.viewport(given.height, given.width)
+            return Contract(ImageType(*viewport.shape), self.resampling_bytes((given.height, given.width), viewport))
         if self.size:
             return Contract(ImageType(*sides(self.size)))
         return Contract(ImageType(None if self.max_side or self.max_pixels or self.max_scale else self.height))
@@ -78,15 +79,22 @@ class Resize(Resampler):
         return None
 
     def apply(self, source: Raster, frame: Frame) -> Image:
-        window = self.window(*source.shape)
-        return Image(self.resample(source, window), window.frame(frame))
+        """Resize pixels that need not be an array yet."""
+        viewport = self.viewport(*source.shape)
+        return Image(self.resample(source, viewport), viewport.frame(frame))
 
-    def window(self, height: int, width: int) -> Window:
-        return Window.whole((height, width), *(sides(self.size) if self.size else self._fit(height, width)))
+    def viewport(self, height: int, width: int) -> Viewport:
+        """What the result shows of an image of this size."""
+        return Viewport.whole((height, width), *(sides(self.size) if self.size else self._fit(height, width)))
 
     def _fit(self, height: int, width: int) -> tuple[int, int]:
+        """The new height and width, where the image's shape is kept."""
         short, long = sorted((height, width))
-        wanted = self.short_side / short if self.short_side else self.height / height if self.height else 1
+        wanted = 1.0
+        if self.short_side:
+            wanted = self.short_side / short
+        elif self.height:
+            wanted = self.height / height
         max_side, max_pixels = self.max_side or math.inf, self.max_pixels or math.inf
         scale = min(wanted, max_side / long, math.sqrt(max_pixels / (height * width)), self.max_scale or math.inf)
         if self.short_side and scale == wanted:  # The long side rounds down, as in torchvision.
@@ -97,7 +105,7 @@ class Resize(Resampler):
         down = 1 if self.height else across
         height = _snap(height, down, max_side)
         width = _snap(width, across, min(max_side, self.max_width or math.inf))
-        # Rounding up may have passed the area. The long side gives way, since that changes the shape least.
+        # Rounding up may have passed the area. The long side is cut, since that changes the shape least.
         if height > width:
             height = _snap(height, down, max_pixels / width)
         width = _snap(width, across, max_pixels / height)
@@ -118,7 +126,7 @@ class _ResizeMiddle(Resize):
         given = expect(image, ImageType)
         if not given.height or not given.width:
             return self.crop.contract(ImageType())
-        whole = ImageType(*super().window(given.height, given.width).shape)
+        whole = ImageType(*super().viewport(given.height, given.width).shape)
         cropped, resized = self.crop.contract(whole), super().contract(given)
         if resized.output != whole:
             return resized
@@ -128,8 +136,8 @@ class _ResizeMiddle(Resize):
         image = super().apply(source, frame)
         return image if image.pixels.shape[:2] == sides(self.crop.size) else self.crop.run(image)
 
-    def window(self, height: int, width: int) -> Window:
-        whole = super().window(height, width)
+    def viewport(self, height: int, width: int) -> Viewport:
+        whole = super().viewport(height, width)
         # OpenCV computes a part more slowly and less exactly than the whole, so that is kept for where it saves much.
         if self.antialias or math.prod(whole.shape) > _HUGE_PIXELS:
             return whole.part(*self.crop.box(*whole.shape))
@@ -154,5 +162,5 @@ class ResizeToTensor(Op):
         return self.apply(Raster(image.pixels), image.frame)
 
     def apply(self, source: Raster, frame: Frame) -> Array:
-        window = self.resize.window(*source.shape)
-        return self.normalize.of_strips(*window.shape, self.resize.strips(source, window))
+        viewport = self.resize.viewport(*source.shape)
+        return self.normalize.of_strips(*viewport.shape, self.resize.strips(source, viewport))

@@ -1,3 +1,5 @@
+"""The `softmax` op."""
+
 from __future__ import annotations
 
 from tightrope.nodes.base import Contract, Lowered, Op

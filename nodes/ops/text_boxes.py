@@ -1,3 +1,5 @@
+"""The `text_boxes` op."""
+
 from __future__ import annotations
 
 from typing import Annotated
@@ -127,10 +129,10 @@ def _mean_inside(chances: Array, quad: Array) -> float:
 
     corners = np.rint(quad).astype(np.int32)
     (left, top), (right, bottom) = corners.min(axis=0).clip(0), corners.max(axis=0) + 1
-    window = chances[top:bottom, left:right]
-    inside = np.zeros(window.shape, np.uint8)
+    patch = chances[top:bottom, left:right]
+    inside = np.zeros(patch.shape, np.uint8)
     cv2.fillConvexPoly(inside, corners - (left, top), (1,))
-    return float(cv2.mean(window, inside)[0])
+    return float(cv2.mean(patch, inside)[0])
 
 
 def _reading_order(starts: Array, row_gap: float) -> Array:

@@ -1,3 +1,5 @@
+"""The `tokenize` op."""
+
 from __future__ import annotations
 
 import re

@@ -1,3 +1,5 @@
+"""The `top_k` op."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -68,10 +70,10 @@ class TopK(Labelled):
             "shown = Add(picked, fault)",
         )
         outputs = {"shown": TensorType("float32", (most,)), "best": TensorType("int64", (most,))}
-        return Lowered({"x": scores}, outputs, nodes, after=_Choices(top_k=self, classes=classes))
+        return Lowered({"x": scores}, outputs, nodes, after=_RankedRecords(top_k=self, classes=classes))
 
 
-class _Choices(Op):
+class _RankedRecords(Op):
     """The records for scores that a device has ranked."""
 
     top_k: TopK

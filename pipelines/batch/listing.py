@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from tempfile import SpooledTemporaryFile
 
-from tightrope.nodes.listing import Entry
+from tightrope.nodes.listing import ListedName
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.units import MiB
 
@@ -23,16 +23,16 @@ class Listing:
     They are compressed, since sorted paths repeat each other. A long listing moves to a temporary file.
     """
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[ListedName]) -> None:
         self._packed = SpooledTemporaryFile(_MOST_RESIDENT_BYTES)  # noqa: SIM115 (it closes with the listing)
         weakref.finalize(self, self._packed.close)
         with gzip.open(self._packed, "wt", compresslevel=4, encoding="ascii") as lines:
             lines.writelines(f"{json.dumps(entry)}\n" for entry in entries)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[ListedName]:
         self._packed.seek(0)
         with gzip.open(self._packed, "rt", encoding="ascii") as lines:
-            yield from (Entry(*json.loads(line)) for line in lines)
+            yield from (ListedName(*json.loads(line)) for line in lines)
 
 
 def lines_of(list_file: str) -> Iterator[str]:

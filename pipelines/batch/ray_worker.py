@@ -14,7 +14,7 @@ from tightrope.batch.job import outcomes
 from tightrope.batch.setup import Setup
 from tightrope.batch.sources import Reader
 from tightrope.loading.extra_outputs import with_extra_outputs
-from tightrope.nodes.listing import Entry
+from tightrope.nodes.listing import ListedName
 from tightrope.pipeline import Pipeline
 from tightrope.schemas.errors import PipelineError, TightropeError
 from tightrope.schemas.units import MiB
@@ -23,7 +23,7 @@ from tightrope.schemas.units import MiB
 _MOST_ROWS = 64
 _MOST_BYTES = 4 * MiB
 
-NumberedEntry = tuple[int, Entry]
+NumberedEntry = tuple[int, ListedName]
 
 
 @dataclass(frozen=True, slots=True)

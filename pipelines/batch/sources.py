@@ -20,7 +20,7 @@ from typing import Any
 from tightrope.batch.items import Item, ItemId, Label
 from tightrope.batch.listing import Listing, lines_of, path_on
 from tightrope.nodes.input_kind import Excerpt, InputKind
-from tightrope.nodes.listing import Entry, files_in
+from tightrope.nodes.listing import ListedName, files_in
 from tightrope.nodes.registry import input_kind
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
 from tightrope.schemas.spec import InputSpec
@@ -39,7 +39,7 @@ class Reader:
     every: int
     decoder_room: int | None  # For videos that were not known in time to make room for them.
 
-    def items(self, entry: Entry, number: int) -> Iterator[Item]:
+    def items(self, entry: ListedName, number: int) -> Iterator[Item]:
         """Read the entry with this number. A failure is one more item, after any that could be read."""
         part = 0
         try:
@@ -59,7 +59,7 @@ class Reader:
         except TightropeError as failure:
             yield Item(ItemId(number, part), Label(entry.name), failure)
 
-    def is_recording(self, entry: Entry) -> bool:
+    def is_recording(self, entry: ListedName) -> bool:
         return self.free is not None and self.kinds[self.free].is_recording(entry.name)
 
     def _excerpts(self, kind: InputKind, path: str) -> Iterator[Excerpt]:
@@ -102,8 +102,8 @@ class Inputs:
         self._kind = self._kinds[free or next(iter(specs))]
         self.settings = {"--every": every, "--input": dict(named)}  # What shapes the items besides their names.
 
-        self._piped: Iterable[Entry] | None = None
-        listed = self._entries(arguments) if free else iter([Entry("")])
+        self._piped: Iterable[ListedName] | None = None
+        listed = self._entries(arguments) if free else iter([ListedName("")])
         if list_file is not None:
             if _is_pipe(list_file):
                 self._piped = self._listed_in(list_file)
@@ -122,7 +122,7 @@ class Inputs:
         for number, entry in enumerate(self.entries()):
             yield from self.reader.items(entry, number)
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[ListedName]:
         """Give the names of all inputs in order, waiting for those that come through a pipe."""
         entry = None
         for entry in chain(self._listing, self._piped or ()):
@@ -155,24 +155,24 @@ class Inputs:
             raise InputError(_EMPTY)
         self.count = None if videos or self._piped else count
 
-    def _entries(self, arguments: Iterable[str]) -> Iterator[Entry]:
+    def _entries(self, arguments: Iterable[str]) -> Iterator[ListedName]:
         for argument in arguments:
             if os.path.isdir(argument):
                 yield from self._in_folder(argument)
             else:
-                yield Entry(argument)
+                yield ListedName(argument)
 
-    def _listed_in(self, list_file: str) -> Iterator[Entry]:
+    def _listed_in(self, list_file: str) -> Iterator[ListedName]:
         for line in lines_of(list_file):
             if not self._kind.arguments_are_paths:
-                yield Entry(line)
+                yield ListedName(line)
                 continue
             try:
                 yield from self._entries([path_on(line)])
             except InputError as error:
-                yield Entry(path_on(line), str(error))
+                yield ListedName(path_on(line), str(error))
 
-    def _in_folder(self, folder: str) -> Iterator[Entry]:
+    def _in_folder(self, folder: str) -> Iterator[ListedName]:
         kind = self._kind
         found = files_in(folder, lambda path: kind.has_suffix(path) or kind.is_recording(path), self._avoided)
         if (first := next(found, None)) is None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tightrope.nodes.base import Op
 from tightrope.nodes.conditions.parser import parse_condition
 from tightrope.nodes.control_ops import FrameOf, Holds, Pack
-from tightrope.runtime.checking.resources import Outcome
+from tightrope.runtime.checking.resources import Attempt
 from tightrope.runtime.checking.scope import Binding, Fault, Scope, Value
 from tightrope.runtime.graph.parts import NoSuchPart
 from tightrope.runtime.graph.steps import Call, ModelUse, Read
@@ -35,12 +35,12 @@ class Builder:
         self.problems: dict[Problem, None] = {}
         self.files: dict[Path, None] = {}  # Those that the pipeline reads, in the order of the steps that need them.
 
-    def use(self, outcome: Outcome[T]) -> T:
+    def use(self, attempt: Attempt[T]) -> T:
         """The value of something that was read for the checker. If reading failed, that error is raised here."""
-        self.files.update(dict.fromkeys(outcome.files))
-        if isinstance(outcome.result, Exception):
-            raise outcome.result
-        return outcome.result
+        self.files.update(dict.fromkeys(attempt.files))
+        if isinstance(attempt.result, Exception):
+            raise attempt.result
+        return attempt.result
 
     def report(self, document: Document, path: KeyPath, message: str) -> None:
         self.problems[document.problem(message, path)] = None

@@ -30,9 +30,9 @@ def call(builder: Builder, scope: Scope, name: str, op: Op, wires: list[Wire]) -
     values = [builder.whole(scope, name, wire.binding) for wire in wires]
     signatures = {own: builder.models[key].source.signature for own, key in scope.models.items() if key}
     upstream = descended(values[0], values).model if values else None
-    outcome = yield BindRequest(op, scope.document.folder, signatures, upstream, tuple(value.type for value in values))
+    attempt = yield BindRequest(op, scope.document.folder, signatures, upstream, tuple(value.type for value in values))
     try:
-        bound = builder.use(outcome)
+        bound = builder.use(attempt)
     except ValueError as error:
         at_fault = scope.models.keys() - signatures.keys()
         names_one_at_fault = isinstance(error, UnknownModel) and error.name in at_fault

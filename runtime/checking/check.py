@@ -81,9 +81,9 @@ class _Checker:
         """Add the document's models to the graph, and return the name that each has there; None for one at fault."""
         builder, document = self._builder, scope.document
         names: dict[str, str | None] = dict.fromkeys(document.spec.models)
-        for name, outcome in scope.resources.models.items():
+        for name, attempt in scope.resources.models.items():
             with builder.reporting(document, ("models", name)):
-                spec, source = document.spec.models[name], builder.use(outcome)
+                spec, source = document.spec.models[name], builder.use(attempt)
                 use = ModelUse(spec, source, ports_of(spec, source.signature), folder=document.folder)
                 key = name if builder.models.get(name, use) == use else scope.prefix + name
                 builder.models[key] = use

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome(Generic[T]):
+class Attempt(Generic[T]):
     """What came of reading something: the value, or the error to report where the pipeline uses it."""
 
     result: T | Exception
@@ -31,9 +31,9 @@ class Resources:
     """All that one document names outside itself. What the document lists as `broken` is left out."""
 
     inputs: Mapping[str, InputKind]
-    models: Mapping[str, Outcome[Source]]
-    state_files: Mapping[str, Outcome[Array]]
-    ops: Mapping[KeyPath, Outcome[Op]]  # By the node's key path. They are not bound yet.
+    models: Mapping[str, Attempt[Source]]
+    state_files: Mapping[str, Attempt[Array]]
+    ops: Mapping[KeyPath, Attempt[Op]]  # By the node's key path. They are not bound yet.
     includes: Mapping[KeyPath, Resources]
 
 
@@ -42,7 +42,7 @@ class BindRequest:
     """An op to bind, with what checking has learnt about its inputs so far.
 
     `Op.bind` may read files, and what it gives decides the types of the nodes after it. So the checker pauses with one
-    of these for each op, and carries on with the outcome.
+    of these for each op, and carries on with what came of it.
     """
 
     op: Op
@@ -53,4 +53,4 @@ class BindRequest:
 
 
 # A part of checking that may pause for ops to be bound, and ends with a T.
-Checking = Generator[BindRequest, Outcome[Op], T]
+Checking = Generator[BindRequest, Attempt[Op], T]

@@ -58,6 +58,12 @@ class Executor:
             except ChildOutOfMemory as error:
                 raise preparing_refusal(self.memory.host_capacity, error.doing, error.missing_bytes) from None
 
+    def require_room(self, nbytes: int, name: str) -> None:
+        """Refuse a file, such as a tokenizer, whose reading would go over a stated budget. Small ones always pass."""
+        if HOST in self.memory.stated and nbytes >= MiB:
+            with self.scheduler.paused():
+                self.memory.require_room(nbytes, name)
+
     def _reserve_beside_pipelines(self, stack: ExitStack) -> int | None:
         """Reserve half of what the loaded pipelines can do without, and give its size, if a child can work in that."""
         if not self.pipelines or not self.may_share_with_children:

@@ -21,8 +21,9 @@ from tightrope.runtime.system.memory import (
     trim_heap,
     usable_bytes,
 )
+from tightrope.schemas.errors import BudgetError
 from tightrope.schemas.facts import HOST, Segment
-from tightrope.schemas.units import MiB
+from tightrope.schemas.units import MiB, format_size
 
 _UNLIMITED = 1 << 60
 _USABLE_SHARE = 0.9  # Without a budget, a tenth is left for the system and for the page cache.
@@ -139,6 +140,15 @@ class MemoryManager:
         floor = self._floor.measured_with(self._unexplained_bytes())
         ours = floor + self._session_bytes() + host.used + host.reserved + self._set_aside
         return self.host_capacity - ours - _CHILD_MARGIN_BYTES
+
+    def require_room(self, nbytes: int, name: str) -> None:
+        """Make room for reading the named file in this process, or raise BudgetError. No window may be running."""
+        if nbytes > self.room_for_children():
+            self.trim()
+        if (shortfall := nbytes - self.room_for_children()) > 0:
+            smallest = self.host_capacity + shortfall + _CHILD_MARGIN_BYTES
+            message = f"{format_size(self.host_capacity)} is too little to read {name}: that needs a budget of "
+            raise BudgetError.around_figure(message, smallest, ", and the rest of the pipeline may need more")
 
     def room_for_weights(self) -> dict[str, int]:
         """Give a rough upper bound on the weights that could stay loaded, for each place that has a stated budget."""
