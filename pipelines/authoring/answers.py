@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightrope.authoring.companions import companion
-from tightrope.authoring.draft import Entry
+from tightrope.authoring.draft import DraftEntry
 from tightrope.nodes.base import Mismatch
 from tightrope.nodes.detection.formats import FORMATS
 from tightrope.nodes.labels.files import names_in_metadata, read_labels
@@ -50,7 +50,7 @@ def detector_format(signature: Signature, sides: tuple[int | None, int | None]) 
     return "yolov8" if shape[2] == cells and (shape[1] or 0) > 4 else None
 
 
-def detections(model: str, source: Source, layout: str) -> Entry:
+def detections(model: str, source: Source, layout: str) -> DraftEntry:
     """Write the node that turns a detector's outputs into boxes."""
     outputs = source.signature.outputs
     given = RecordType(outputs) if len(outputs) > 1 else next(iter(outputs.values()))
@@ -59,7 +59,7 @@ def detections(model: str, source: Source, layout: str) -> Entry:
         labels = _labels(model, source, FORMATS[layout].measure(given, None)[1])
     node = {"op": "detections", "format": layout, "min_score": 0.7 if layout in ("detr", "boxes") else 0.3}
     note = f"GUESS: the format, from the outputs' names and shapes. {labels.note}"
-    return Entry("found", node | labels.parameters, note.strip(), is_guess=True)
+    return DraftEntry("found", node | labels.parameters, note.strip(), is_guess=True)
 
 
 def count_classes(signature: Signature) -> int | None:
@@ -72,7 +72,7 @@ def count_classes(signature: Signature) -> int | None:
     return long_axes[0] if is_scores else None
 
 
-def best_classes(model: str, source: Source, classes: int) -> Entry:
+def best_classes(model: str, source: Source, classes: int) -> DraftEntry:
     """Write the node that turns a classifier's scores into its best classes."""
     labels = _labels(model, source, classes)
     needs_softmax = not _gives_probabilities(source)
@@ -83,7 +83,7 @@ def best_classes(model: str, source: Source, classes: int) -> Entry:
     elif not needs_softmax:
         note = f"The model gives probabilities already. {note}"
     node = {"op": "top_k", "k": 5, "softmax": needs_softmax} | labels.parameters
-    return Entry("best", node, note, is_guess=guesses_logits or labels.is_guess)
+    return DraftEntry("best", node, note, is_guess=guesses_logits or labels.is_guess)
 
 
 def _per_item(output: TensorType) -> tuple[int | None, ...]:

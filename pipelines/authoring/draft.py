@@ -16,7 +16,7 @@ _COMMENT_WIDTH = 110
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class DraftEntry:
     """One input, model or node, with the comment that goes above it."""
 
     name: str
@@ -30,15 +30,15 @@ class Draft:
     """A pipeline that is being written. Its `str` is the YAML file."""
 
     heading: list[str] = field(default_factory=list)
-    inputs: list[Entry] = field(default_factory=list)
-    models: list[Entry] = field(default_factory=list)
-    nodes: list[Entry] = field(default_factory=list)
+    inputs: list[DraftEntry] = field(default_factory=list)
+    models: list[DraftEntry] = field(default_factory=list)
+    nodes: list[DraftEntry] = field(default_factory=list)
 
     @property
     def has_guesses(self) -> bool:
         return any(node.is_guess for node in self.nodes)
 
-    def _sections(self) -> dict[str, list[Entry]]:
+    def _sections(self) -> dict[str, list[DraftEntry]]:
         return {"inputs": self.inputs, "models": self.models, "nodes": self.nodes}
 
     def to_dict(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ Sides = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class ImageRecipe:
     """The parameters of `resize`, `center_crop` and `normalize`, and the file that they came from."""
 
     file: str
@@ -61,7 +61,7 @@ class _Transformers(BaseModel):
     image_std: list[float] | float | None = None
     do_flip_channel_order: bool = False
 
-    def recipe(self, file: str) -> Recipe | None:
+    def recipe(self, file: str) -> ImageRecipe | None:
         crop = None
         if self.do_center_crop is not False and self.crop_size:
             crop = (self.crop_size, self.crop_size) if isinstance(self.crop_size, int) else self.crop_size.sides
@@ -83,7 +83,9 @@ class _Transformers(BaseModel):
             resize = {"short_side": short}
             if longest:
                 resize["max_side"] = longest
-        return Recipe(file, resize | {"filter": _PILLOW_FILTERS.get(self.resample, "bilinear")}, crop, self._levels())
+        return ImageRecipe(
+            file, resize | {"filter": _PILLOW_FILTERS.get(self.resample, "bilinear")}, crop, self._levels()
+        )
 
     def _levels(self) -> dict[str, Any]:
         scale = self.rescale_factor if self.do_rescale else 1
@@ -105,15 +107,15 @@ class _Timm(BaseModel):
     mean: list[float] = IMAGENET["mean"]
     std: list[float] = IMAGENET["std"]
 
-    def recipe(self, file: str) -> Recipe:
+    def recipe(self, file: str) -> ImageRecipe:
         crop = self.input_size[1:]
         larger = tuple(int(side / self.crop_pct) for side in crop)
         resize: dict[str, Any] = {"size": larger} if self.crop_mode == "squash" else {"short_side": max(larger)}
         known = self.interpolation if self.interpolation in _PILLOW_FILTERS.values() else "bicubic"
-        return Recipe(file, resize | {"filter": known}, crop, {"mean": self.mean, "std": self.std})
+        return ImageRecipe(file, resize | {"filter": known}, crop, {"mean": self.mean, "std": self.std})
 
 
-def published_recipe(model: str) -> Recipe | None:
+def published_recipe(model: str) -> ImageRecipe | None:
     """Read how a model's images are prepared from its config files, if it has any that say."""
     layouts: tuple[tuple[str, str | None, type[_Timm | _Transformers]], ...] = (
         ("config.json", "pretrained_cfg", _Timm),

@@ -10,8 +10,8 @@ from typing import Any
 
 from tightrope.authoring import answers
 from tightrope.authoring.companions import companion
-from tightrope.authoring.draft import Draft, Entry
-from tightrope.authoring.preprocessing import IMAGENET, Recipe, published_recipe
+from tightrope.authoring.draft import Draft, DraftEntry
+from tightrope.authoring.preprocessing import IMAGENET, ImageRecipe, published_recipe
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import Source
 from tightrope.schemas.spec import ModelSpec
@@ -58,11 +58,11 @@ def starter(spec: ModelSpec, source: Source, folder: Path | None = None) -> Draf
         raise PipelineError(f"{model} packs several models; choose one with --entry: {', '.join(signature.entries)}")
     settings: dict[str, Any] = spec.model_dump(exclude_defaults=True)
     wiring: dict[str, str] = {}  # What each of the model's inputs reads.
-    after_model: list[Entry] = []
+    after_model: list[DraftEntry] = []
     classes = answers.count_classes(signature)
     if image := _image_port(signature.inputs):
         layout = answers.detector_format(signature, image.sides)
-        draft.inputs.append(Entry("photo", "image"))
+        draft.inputs.append(DraftEntry("photo", "image"))
         draft.nodes += _image_nodes(image, published_recipe(model), layout, is_classifier=bool(classes))
         wiring[image.name] = "pixels"
         if image.batch and image.batch > 1:
@@ -72,25 +72,25 @@ def starter(spec: ModelSpec, source: Source, folder: Path | None = None) -> Draf
         elif classes:
             after_model = [answers.best_classes(model, source, classes)]
     elif "input_ids" in signature.inputs and (tokenizer := companion(model, "tokenizer.json")):
-        draft.inputs.append(Entry("text", "text"))
+        draft.inputs.append(DraftEntry("text", "text"))
         draft.nodes.append(_tokens(tokenizer, signature.inputs["input_ids"]))
         wiring = {name: f"tokens.{name}" for name in signature.inputs if name in _TOKEN_INPUTS}
         if "last_hidden_state" in signature.outputs:
             pool = {"op": "mean_pool", "in": {"hidden": "raw.last_hidden_state", "mask": "tokens"}}
-            after_model = [_guess("mean", pool, "a sentence embedding."), Entry("vector", {"op": "l2_normalize"})]
+            after_model = [_guess("mean", pool, "a sentence embedding."), DraftEntry("vector", {"op": "l2_normalize"})]
         elif classes:
             after_model = [answers.best_classes(model, source, classes)]
     for port, kind in signature.inputs.items():
         if port not in wiring:
             wiring[port] = _free_name(port, {*_NODE_NAMES, *wiring.values()})
-            draft.inputs.append(Entry(wiring[port], "tensor", f"A .npy file, or an array from Python: {kind}"))
+            draft.inputs.append(DraftEntry(wiring[port], "tensor", f"A .npy file, or an array from Python: {kind}"))
     if not draft.inputs:
-        draft.inputs.append(Entry("text", "text", "The model takes nothing, so it runs once for each of these."))
+        draft.inputs.append(DraftEntry("text", "text", "The model takes nothing, so it runs once for each of these."))
 
     gives = "; ".join(f"{name}: {kind}" for name, kind in signature.outputs.items())
     reads = next(iter(wiring.values())) if len(wiring) == 1 else wiring
-    infer = Entry("raw", {"op": "infer", "model": _MODEL, "in": reads}, f"It gives {gives}")
-    draft.models = [_relative(Entry(_MODEL, settings), folder)]
+    infer = DraftEntry("raw", {"op": "infer", "model": _MODEL, "in": reads}, f"It gives {gives}")
+    draft.models = [_relative(DraftEntry(_MODEL, settings), folder)]
     draft.nodes = [_relative(node, folder) for node in (*draft.nodes, infer, *after_model)]
     draft.heading = _heading(draft)
     return draft
@@ -106,8 +106,8 @@ def _heading(draft: Draft) -> list[str]:
     return heading
 
 
-def _guess(name: str, node: Mapping[str, Any], what: str) -> Entry:
-    return Entry(name, node, f"GUESS: {what}", is_guess=True)
+def _guess(name: str, node: Mapping[str, Any], what: str) -> DraftEntry:
+    return DraftEntry(name, node, f"GUESS: {what}", is_guess=True)
 
 
 def _image_port(inputs: Mapping[str, TensorType]) -> _ImagePort | None:
@@ -127,37 +127,39 @@ def _image_port(inputs: Mapping[str, TensorType]) -> _ImagePort | None:
     return None
 
 
-def _image_nodes(port: _ImagePort, recipe: Recipe | None, layout: str | None, *, is_classifier: bool) -> list[Entry]:
+def _image_nodes(
+    port: _ImagePort, recipe: ImageRecipe | None, layout: str | None, *, is_classifier: bool
+) -> list[DraftEntry]:
     """Write the nodes that turn a photo into the model's input."""
     usual = _DETECTOR_SIDE if layout else _CLASSIFIER_SIDE
     height, width = port.sides[0] or usual, port.sides[1] or usual
     size = _size((height, width))
     if recipe and _suits(recipe, port):
         resize = {key: _size(value) if key == "size" else value for key, value in recipe.resize.items()}
-        geometry = [Entry("small", {"op": "resize"} | resize, f"From the model's {recipe.file}.")]
+        geometry = [DraftEntry("small", {"op": "resize"} | resize, f"From the model's {recipe.file}.")]
         if recipe.crop:
-            geometry.append(Entry("square", {"op": "center_crop", "size": _size(recipe.crop)}))
+            geometry.append(DraftEntry("square", {"op": "center_crop", "size": _size(recipe.crop)}))
     else:
         note = "how the photo is brought to the model's size." if all(port.sides) else "the size."
         if is_classifier and height == width:
             resize = {"op": "resize", "short_side": round(height / _USUAL_CROP)}
-            geometry = [_guess("small", resize, note), Entry("square", {"op": "center_crop", "size": size})]
+            geometry = [_guess("small", resize, note), DraftEntry("square", {"op": "center_crop", "size": size})]
         else:
             how = _DETECTOR_RECIPES[layout][0] if layout else {"op": "resize"}
             geometry = [_guess("small", how | {"size": size}, note)]
     # A phone's photo is reduced while it is decoded. Boxes are still mapped back to the original.
     longest = max(_DECODED_SIDE, 2 * height, 2 * width)
-    decode = Entry("rgb", {"op": "decode", "in": "photo", "max_side": longest})
+    decode = DraftEntry("rgb", {"op": "decode", "in": "photo", "max_side": longest})
     return [decode, *geometry, _levels(port, recipe, layout)]
 
 
-def _suits(recipe: Recipe, port: _ImagePort) -> bool:
+def _suits(recipe: ImageRecipe, port: _ImagePort) -> bool:
     """Say whether a recipe makes the size that the model takes. An export may fix one that its config does not give."""
     made = recipe.crop or recipe.resize.get("size") or (None, None)
     return all(wanted in (None, side) for wanted, side in zip(port.sides, made, strict=True))
 
 
-def _levels(port: _ImagePort, recipe: Recipe | None, layout: str | None) -> Entry:
+def _levels(port: _ImagePort, recipe: ImageRecipe | None, layout: str | None) -> DraftEntry:
     """Write the `normalize` node."""
     stated = {"layout": port.layout, "dtype": port.dtype, "channels": "gray" if port.is_gray else "rgb"}
     unusual = {key: value for key, value in stated.items() if value not in ("nchw", "float32", "rgb")}
@@ -171,7 +173,7 @@ def _levels(port: _ImagePort, recipe: Recipe | None, layout: str | None) -> Entr
     if port.is_gray:
         return _guess("pixels", node({}), f"a grey picture, from 0 to 1. {_OTHER_LEVELS}")
     if recipe:
-        return Entry("pixels", node(recipe.normalize), f"From the model's {recipe.file}.")
+        return DraftEntry("pixels", node(recipe.normalize), f"From the model's {recipe.file}.")
     if layout:
         _, usual = _DETECTOR_RECIPES[layout]
         return _guess("pixels", node(usual), f"what such detectors usually take. {_OTHER_LEVELS}")
@@ -182,10 +184,10 @@ def _levels(port: _ImagePort, recipe: Recipe | None, layout: str | None) -> Entr
     return _guess("pixels", node(IMAGENET), f"ImageNet's mean and deviation. {_OTHER_LEVELS}")
 
 
-def _tokens(tokenizer: str, ids: TensorType) -> Entry:
+def _tokens(tokenizer: str, ids: TensorType) -> DraftEntry:
     length = ids.shape[-1] if ids.shape else None
     fixed = {"max_length": length, "multiple": length} if length else {}
-    return Entry("tokens", {"op": "tokenize", "in": "text", "file": tokenizer, **fixed})
+    return DraftEntry("tokens", {"op": "tokenize", "in": "text", "file": tokenizer, **fixed})
 
 
 def _size(sides: tuple[int, int]) -> int | list[int]:
@@ -202,7 +204,7 @@ def _free_name(tensor: str, taken: set[str]) -> str:
     return name
 
 
-def _relative(entry: Entry, folder: Path | None) -> Entry:
+def _relative(entry: DraftEntry, folder: Path | None) -> DraftEntry:
     """Write the paths in an entry relative to `folder`, where they lie below it."""
     value = dict(entry.value)
     for key in value.keys() & {"path", "labels", "file"}:

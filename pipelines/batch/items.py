@@ -47,7 +47,7 @@ class AlreadyWritten(NamedTuple):
     failed: bool
 
 
-class Outcome(NamedTuple):
+class ItemOutcome(NamedTuple):
     """What became of one item."""
 
     id: ItemId

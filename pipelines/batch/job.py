@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
-from tightrope.batch.items import Item, ItemId, Label, Outcome
+from tightrope.batch.items import Item, ItemId, ItemOutcome, Label
 from tightrope.json_text import writable
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def outcomes(
     pipeline: Pipeline, source: Iterable[Item], results: ResultsFile | None, *, is_single: bool = False
-) -> Generator[Outcome, None, None]:
+) -> Generator[ItemOutcome, None, None]:
     """Give an outcome for each item, in order. `is_single` says that there is exactly one.
 
     An item whose line is in `results` already gives `AlreadyWritten`.
@@ -39,7 +39,7 @@ def outcomes(
                 del item  # It may be a whole video frame.
                 yield from _run(pipeline, items, is_single)
                 break
-            yield Outcome(item.id, item.label, written)
+            yield ItemOutcome(item.id, item.label, written)
     if results:
         results.require_no_more()
 
@@ -49,7 +49,7 @@ def _once(item: Item) -> Iterator[Item]:
     yield item
 
 
-def _run_in_streams(pipeline: Pipeline, items: Iterator[Item]) -> Iterator[Outcome]:
+def _run_in_streams(pipeline: Pipeline, items: Iterator[Item]) -> Iterator[ItemOutcome]:
     with pipeline.stream() as shared:
         for stream_number, group in groupby(items, key=lambda item: item.stream):
             if stream_number is None:
@@ -59,7 +59,7 @@ def _run_in_streams(pipeline: Pipeline, items: Iterator[Item]) -> Iterator[Outco
                     yield from _run(own, group)
 
 
-def _run(runner: Submitter, items: Iterator[Item], is_single: bool = False) -> Iterator[Outcome]:
+def _run(runner: Submitter, items: Iterator[Item], is_single: bool = False) -> Iterator[ItemOutcome]:
     """Put each item's id on its result. This is the one place that relies on `map` keeping their order."""
     under_way: deque[tuple[ItemId, Label]] = deque()  # Only as many as `map` reads ahead.
 
@@ -71,5 +71,5 @@ def _run(runner: Submitter, items: Iterator[Item], is_single: bool = False) -> I
 
     # Only a list tells the pipeline that nothing follows, so that it gives the item all the cores.
     for result in runner.map(list(inputs()) if is_single else inputs(), errors="return"):
-        yield Outcome(*under_way.popleft(), writable(result))
+        yield ItemOutcome(*under_way.popleft(), writable(result))
         del result

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tightrope.batch.items import Item, Outcome
+from tightrope.batch.items import Item, ItemOutcome
 from tightrope.batch.job import outcomes
 from tightrope.batch.setup import Setup
 from tightrope.batch.sinks.results_file import ResultsFile
@@ -30,7 +30,7 @@ class Extras:
 @contextmanager
 def in_this_process(
     setup: Setup, document: Document, inputs: Inputs, results: ResultsFile | None, extras: Extras
-) -> Iterator[Iterator[Outcome]]:
+) -> Iterator[Iterator[ItemOutcome]]:
     """Open the pipeline and give the job's outcomes, which are made as they are asked for."""
     # These are imported before the pipeline opens, so that the budget counts them, and only if they are wanted.
     if extras.on_stats:

@@ -13,8 +13,8 @@ from typing import Any
 
 import click
 
-from tightrope.batch.items import ItemId, Outcome
-from tightrope.batch.ray_worker import Actor, NumberedEntry, Recipe, try_out
+from tightrope.batch.items import ItemId, ItemOutcome
+from tightrope.batch.ray_worker import Actor, NumberedEntry, WorkerSetup, try_out
 from tightrope.batch.setup import Setup
 from tightrope.batch.sinks.results_file import ResultsFile
 from tightrope.batch.sources import Inputs
@@ -41,7 +41,7 @@ def on_ray(
     document: Document,
     inputs: Inputs,
     results: ResultsFile | None,
-) -> Iterator[Iterator[Outcome]]:
+) -> Iterator[Iterator[ItemOutcome]]:
     """Connect to Ray and give the job's outcomes. `source` and `shown` let each worker load `document` for itself."""
     entries = inputs.entries()
     if check(document).states:
@@ -55,7 +55,7 @@ def on_ray(
     options = resources(document, setup.budget(document), setup.device, setup.threads or 1)
     if "memory" in options:
         options["memory"] += inputs.set_aside
-    recipe = Recipe(os.getcwd(), source, shown, setup, inputs.reader)  # noqa: PTH109
+    worker = WorkerSetup(os.getcwd(), source, shown, setup, inputs.reader)  # noqa: PTH109
     with connected(address):
         import ray
 
@@ -66,34 +66,36 @@ def on_ray(
                 raise EngineError(complaint)
             log.warning("%s; waiting for one", complaint)
         try:
-            fingerprint = ray.get(ray.remote(max_calls=1, **options)(try_out).remote(recipe))
+            fingerprint = ray.get(ray.remote(max_calls=1, **options)(try_out).remote(worker))
         except ray.exceptions.RayError as error:
             raise EngineError(f"a Ray worker could not open the pipeline: {_cause(error)}") from error
         if isinstance(fingerprint, TightropeError):
             raise fingerprint
         with (
             results.opened(fingerprint, inputs.settings) if results else nullcontext(),
-            closing(_Job(recipe, fingerprint, options).outcomes(enumerate(entries), results)) as finished,
+            closing(_Job(worker, fingerprint, options).outcomes(enumerate(entries), results)) as finished,
         ):
             yield finished
 
 
 @dataclass(frozen=True, slots=True)
 class _Job:
-    recipe: Recipe
+    worker: WorkerSetup
     fingerprint: str
     options: Mapping[str, Any]
 
-    def outcomes(self, entries: Iterator[NumberedEntry], results: ResultsFile | None) -> Generator[Outcome, None, None]:
+    def outcomes(
+        self, entries: Iterator[NumberedEntry], results: ResultsFile | None
+    ) -> Generator[ItemOutcome, None, None]:
         last_given = ItemId(-1)
         while results and (numbered := next(entries, None)):
             number, entry = numbered
-            for item in self.recipe.reader.items(entry, number):
+            for item in self.worker.reader.items(entry, number):
                 written = results.find(item.id, item.label)
                 if not written:
                     break
                 last_given = item.id
-                yield Outcome(item.id, item.label, written)
+                yield ItemOutcome(item.id, item.label, written)
             if not results.may_have_more:
                 entries = chain([numbered], entries)  # It runs from its start, even if it is a video that is half done.
                 break
@@ -102,7 +104,7 @@ class _Job:
         if results:
             results.require_no_more()
 
-    def _round(self, entries: Sequence[NumberedEntry], last_given: ItemId) -> Iterator[Outcome]:
+    def _round(self, entries: Sequence[NumberedEntry], last_given: ItemId) -> Iterator[ItemOutcome]:
         """Run entries as one dataset, and give the outcomes whose ids come after `last_given`.
 
         Ray would restart a lost actor, but waits for ever if its node is gone and the others are full. So actors are
@@ -127,7 +129,7 @@ class _Job:
                     raise EngineError(message) from error
                 log.warning("Ray lost some work, which runs again: %s", _cause(error))
 
-    def _dataset(self, entries: Sequence[NumberedEntry]) -> Iterator[Outcome]:
+    def _dataset(self, entries: Sequence[NumberedEntry]) -> Iterator[ItemOutcome]:
         import ray.data
 
         actors = max(1, actors_that_fit(self.options))
@@ -135,7 +137,7 @@ class _Job:
         batches = [pickle.dumps(batch) for batch in self._batches(entries, size)]
         dataset = ray.data.from_items(batches, override_num_blocks=len(batches)).map_batches(
             Actor,
-            fn_constructor_args=(self.recipe, self.fingerprint),
+            fn_constructor_args=(self.worker, self.fingerprint),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(min_size=min(actors, len(batches)), max_size=len(batches)),
             max_restarts=0,
@@ -143,7 +145,7 @@ class _Job:
         )
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for row in block["item"]:
-                outcome: Outcome | TightropeError = pickle.loads(row.as_py())
+                outcome: ItemOutcome | TightropeError = pickle.loads(row.as_py())
                 if isinstance(outcome, TightropeError):
                     raise outcome
                 yield outcome
@@ -153,7 +155,7 @@ class _Job:
         batch = []
         for number, entry in entries:
             batch.append((number, entry))
-            if len(batch) == size or self.recipe.reader.is_recording(entry):
+            if len(batch) == size or self.worker.reader.is_recording(entry):
                 yield batch
                 batch = []
         if batch:

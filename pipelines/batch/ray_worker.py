@@ -27,7 +27,7 @@ NumberedEntry = tuple[int, ListedName]
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class WorkerSetup:
     """How a worker opens the pipeline."""
 
     folder: str
@@ -48,10 +48,10 @@ class Recipe:
         return setup.pipeline(document, memory=setup.budget(document))
 
 
-def try_out(recipe: Recipe) -> str | TightropeError:
+def try_out(worker: WorkerSetup) -> str | TightropeError:
     """Open the pipeline and give its fingerprint. An error is returned, since Ray would wrap one that is raised."""
     try:
-        with recipe.open() as pipeline:
+        with worker.open() as pipeline:
             return pipeline.fingerprint()
     except TightropeError as error:
         return error
@@ -60,11 +60,11 @@ def try_out(recipe: Recipe) -> str | TightropeError:
 class Actor:
     """Gives a row for each outcome, or one row with the error that keeps it from working."""
 
-    def __init__(self, recipe: Recipe, fingerprint: str) -> None:
-        self._reader = recipe.reader
+    def __init__(self, worker: WorkerSetup, fingerprint: str) -> None:
+        self._reader = worker.reader
         self._pipeline: Pipeline | TightropeError
         try:
-            self._pipeline = recipe.open()
+            self._pipeline = worker.open()
             if self._pipeline.fingerprint() != fingerprint:
                 raise PipelineError("the pipeline, or a model or file that it uses, differs between the Ray workers")
         except TightropeError as error:

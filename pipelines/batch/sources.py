@@ -24,7 +24,10 @@ from tightrope.nodes.listing import ListedName, files_in
 from tightrope.nodes.registry import input_kind
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
 from tightrope.schemas.spec import InputSpec
+from tightrope.schemas.units import KiB
+from tightrope.schemas.values import size_of
 
+_NEGLIGIBLE_FILE_BYTES = 64 * KiB  # What every job sets aside covers reading this much.
 _EMPTY = "the list of inputs is empty"
 
 
@@ -113,7 +116,7 @@ class Inputs:
 
         self.count: int | None = None  # Unknown for a pipe, and for videos.
         self.longest_name = 0
-        self.set_aside = 0  # For the video decoder.
+        self.set_aside = 0  # For reading the largest entry: a video, or a long text file.
         self._survey()
         decoder_room = self.set_aside if self._piped and bounded else None
         self.reader = Reader(self._kinds, free, named, fixed, every, decoder_room)
@@ -141,7 +144,7 @@ class Inputs:
         return (), named
 
     def _survey(self) -> None:
-        """Count the entries, and find the longest name and the largest decoder that they need."""
+        """Count the entries, and find the longest name and the most memory that reading one takes."""
         count = videos = 0
         for name, _ in self._listing:
             count += 1
@@ -151,9 +154,21 @@ class Inputs:
                 self.longest_name = max(self.longest_name, len(str(Label(name, 99_999))))
                 with suppress(TightropeError):  # It fails again in its turn, as one item.
                     self.set_aside = max(self.set_aside, self._kind.decoder_bytes(name))
+            elif not self._kind.arguments_are_paths:
+                self.set_aside = max(self.set_aside, self._reading_bytes(name))
         if not count and not self._piped:
             raise InputError(_EMPTY)
         self.count = None if videos or self._piped else count
+
+    def _reading_bytes(self, name: str) -> int:
+        """Give what reading a file takes, for a kind whose files the job reads itself before the runtime counts them."""
+        try:
+            file_bytes = os.path.getsize(name)  # noqa: PTH202
+            if file_bytes < _NEGLIGIBLE_FILE_BYTES:
+                return 0
+            return file_bytes + 2 * size_of(self._kind.from_argument(name))  # Decoding makes a copy on its way.
+        except (OSError, ValueError, TightropeError):  # It is not a file, or it fails in its turn.
+            return 0
 
     def _entries(self, arguments: Iterable[str]) -> Iterator[ListedName]:
         for argument in arguments:

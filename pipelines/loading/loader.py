@@ -31,8 +31,8 @@ def load(
     """
     settings = [_Setting(key, value, Path.cwd(), f"--set {key}") for key, value in (overrides or {}).items()]
     if isinstance(source, str | os.PathLike):
-        return _Loader().from_file(find_pipeline(os.fspath(source), Path()), settings, (), 0)
-    return _Loader().from_data(source, None, settings, (), 0)
+        return _DocumentLoader().from_file(find_pipeline(os.fspath(source), Path()), settings, (), 0)
+    return _DocumentLoader().from_data(source, None, settings, (), 0)
 
 
 class Include(BaseModel):
@@ -73,7 +73,7 @@ class _TooLarge(PipelineError):
     """A fault that ends the whole load. Any other fault in an include breaks only its own node."""
 
 
-class _Loader:
+class _DocumentLoader:
     """One load, which reads each file once and counts the nodes of all of them."""
 
     def __init__(self) -> None:

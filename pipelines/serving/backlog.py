@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -17,7 +18,7 @@ from tightrope.serving.limits import Limits
 from tightrope.serving.refusal import Refusal, overloaded
 from tightrope.serving.request_memory import Lease
 
-_CROWDING_SECONDS = 1.0  # Stalled for this long, a pipeline must leave half of the server to the others.
+_CROWDING_SECONDS = 1.0  # Stalled for this long, pipelines must leave half of the server to the others.
 _FAULTS_IN_A_ROW = 3
 _FAULT_MEMORY_SECONDS = 10.0  # A server that is not ready gets no requests, so none could show that it has recovered.
 _POLL_SECONDS = 0.02
@@ -35,10 +36,11 @@ class _Waiter:
 class Backlog:
     """The items that one pipeline has been given and has not finished, including cancelled ones that still run."""
 
-    def __init__(self, name: str, limits: Limits, *, has_neighbours: bool) -> None:
+    def __init__(self, name: str, limits: Limits, all_backlogs: Collection[Backlog]) -> None:
+        """`all_backlogs` has one for each pipeline that is served, including this one."""
         self._name = name
         self._limits = limits
-        self._has_neighbours = has_neighbours
+        self._all_backlogs = all_backlogs
         self._items: dict[ItemFuture, _Waiter] = {}  # Oldest first.
         self._last_progress = 0.0
         self._faults = 0
@@ -71,7 +73,7 @@ class Backlog:
             raise self._crowded()
 
     def shed(self) -> None:
-        """Refuse the newest requests of a stalled pipeline, until it holds no more than its half of the server."""
+        """Refuse the newest requests of a stalled pipeline, until it holds no more than its share of the server."""
         for waiter in reversed(self._items.values()):
             if not self._is_crowding(self._leases()):
                 return
@@ -118,10 +120,13 @@ class Backlog:
         return [waiter.lease for waiter in self._items.values() if not waiter.is_shed]
 
     def _is_crowding(self, leases: list[Lease]) -> bool:
-        if not self._has_neighbours or len(leases) < 2 or self.stalled_seconds < _CROWDING_SECONDS:
+        """Say whether these are too many for this pipeline. Those that are stalled divide one half between them."""
+        if len(self._all_backlogs) < 2 or len(leases) < 2 or self.stalled_seconds < _CROWDING_SECONDS:
             return False
-        held_bytes = sum(lease.nbytes for lease in leases)
-        return len(leases) > self._limits.most_stalled_requests or held_bytes > self._limits.request_memory // 2
+        stalled = sum(backlog.stalled_seconds >= _CROWDING_SECONDS for backlog in self._all_backlogs)
+        has_too_many = len(leases) * stalled > self._limits.most_stalled_requests
+        holds_too_much = sum(lease.nbytes for lease in leases) * stalled > self._limits.request_memory // 2
+        return has_too_many or holds_too_much
 
     def _crowded(self) -> Refusal:
         refusal = overloaded(f"{self._name} has finished none of its items for {self.stalled_seconds:.0f} s")

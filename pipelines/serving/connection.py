@@ -18,11 +18,11 @@ _FULL = (
 _LINGER_SECONDS = 1
 
 
-class Connection(H11Protocol, asyncio.BufferedProtocol):
+class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
     """One client's connection. As a buffered protocol it chooses how much to read; asyncio would read 256 KiB."""
 
     _buffer = memoryview(bytearray(CHUNK_BYTES))  # Shared, since it is emptied as soon as it is filled.
-    _turned_away: ClassVar[set[Connection]] = set()
+    _turned_away: ClassVar[set[HttpConnection]] = set()
 
     def __init__(self, client_seconds: float, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)

@@ -57,7 +57,7 @@ class Limits:
 
     @property
     def most_stalled_requests(self) -> int:
-        """How many requests may wait for a stalled pipeline, where others are served too."""
+        """How many requests may wait for stalled pipelines, where others are served too."""
         return min(self.most_requests, MOST_CONNECTIONS) // 2
 
     @property

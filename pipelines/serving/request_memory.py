@@ -129,8 +129,10 @@ class Lease:
     async def grow_to(self, nbytes: int, final_bytes: int) -> None:
         """Hold `nbytes`, first waiting until there would be room to go on to `final_bytes`."""
         started = time.monotonic()
+        self._silent_since = None  # This wait is not the client's doing.
         await self._memory.wait_for_room(final_bytes + _RECORD_BYTES - self._held, self._patience_seconds)
         self._patience_seconds -= time.monotonic() - started
+        self.note_progress()
         self.resize(nbytes)
 
     def collect(self, pieces: Iterable[str]) -> bytearray:
@@ -162,9 +164,14 @@ class Lease:
         finally:
             self._client_deadline = self._silent_since = None
 
+    def note_progress(self) -> None:
+        """Note that the client has just sent or taken some bytes."""
+        if self._client_deadline:
+            self._silent_since = time.monotonic()
+
     @property
     def silent_seconds(self) -> float:
-        """How long the current wait for the client has lasted; 0 if there is none."""
+        """How long the client has kept the server waiting for its next bytes; 0 if the server is not waiting."""
         return 0 if self._silent_since is None else time.monotonic() - self._silent_since
 
     def drop_client(self) -> None:

@@ -20,7 +20,7 @@ from tightrope.pipeline import Pipeline
 from tightrope.runtime.runtime import Runtime
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.units import format_size
-from tightrope.serving.connection import Connection
+from tightrope.serving.connection import HttpConnection
 from tightrope.serving.limits import CHUNK_BYTES, MOST_CONNECTIONS, Limits
 from tightrope.serving.service import Service
 from tightrope.serving.web import application
@@ -47,7 +47,7 @@ class Server:
         self._service = Service(limits, token, runtime.manager.trim_heap)
         self._signals: list[int] = []
         self._grpc: grpc.aio.Server | None = None
-        connection: Any = partial(Connection, limits.client_seconds)
+        connection: Any = partial(HttpConnection, limits.client_seconds)
         config = uvicorn.Config(
             application(self._service),
             http=connection,

@@ -62,7 +62,7 @@ class Service:
         """Start to serve these pipelines, by these names."""
         for name, pipeline in pipelines.items():
             self.served[name] = Served(name, pipeline)
-            self._backlogs[name] = Backlog(name, self.limits, has_neighbours=len(pipelines) > 1)
+            self._backlogs[name] = Backlog(name, self.limits, self._backlogs.values())
 
     def is_ready(self) -> bool:
         """Say whether every pipeline is ready, which is what the protocol means by a ready server."""

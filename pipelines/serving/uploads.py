@@ -23,7 +23,7 @@ _NAME_LENGTH = 256
 
 
 @dataclass(slots=True)
-class _Part:
+class _FormPart:
     name: str = ""
     filename: str | None = None
     headers: bytearray = field(default_factory=bytearray)
@@ -38,7 +38,7 @@ def read_upload(
     if kind.lower() == b"multipart/form-data":
         parts = _parts(body, options.get(b"boundary", b""))
     elif len(served.inputs) == 1:
-        parts = [_Part(filename="-", content=io.BytesIO(body))]
+        parts = [_FormPart(filename="-", content=io.BytesIO(body))]
     else:
         raise Refusal(f"{served.name} has several inputs, so send a form with the parts {', '.join(served.inputs)}")
     if len(parts) == len(served.inputs) == 1:
@@ -53,7 +53,7 @@ def _label(value: object) -> str:
     return value[:_NAME_LENGTH] if isinstance(value, str) else "-"
 
 
-def _value(part: _Part, kind: InputKind, lease: Lease) -> bytes | str | Array:
+def _value(part: _FormPart, kind: InputKind, lease: Lease) -> bytes | str | Array:
     where, data = f"the input {part.name!r}", part.content.getvalue()
     if kind.wire_form is WireForm.FILE:
         return data
@@ -77,15 +77,15 @@ def _npy(data: bytes, where: str) -> Array:
     return array.T if is_fortran else array
 
 
-def _parts(body: bytearray, boundary: bytes) -> list[_Part]:
+def _parts(body: bytearray, boundary: bytes) -> list[_FormPart]:
     """Split a multipart form."""
-    parts: list[_Part] = []
+    parts: list[_FormPart] = []
     ended = []
 
     def begin() -> None:
         if len(parts) >= MOST_TENSORS:
             raise Refusal(f"a form may have at most {MOST_TENSORS} parts")
-        parts.append(_Part())
+        parts.append(_FormPart())
 
     def add_to_header(data: bytes, start: int, end: int) -> None:
         parts[-1].headers += data[start:end]

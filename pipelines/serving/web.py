@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import mmap
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from http import HTTPStatus
@@ -177,30 +176,24 @@ class _Inference:
 
     async def _read(self, served: Served, request: Request, stated_bytes: int, lease: Lease) -> bytearray:
         """Read the body, reserving its bytes as they arrive. A chunked body states no length."""
-        service, chunks = self._service, request.stream()
-        deadline = time.monotonic() + service.limits.client_seconds
+        service = self._service
         # A mapping takes memory only where it is written, and a growing bytearray would leave copies in the heap.
         with mmap.mmap(-1, service.limits.largest_body) as arrived:
-            while chunk := await self._next_chunk(chunks, deadline, lease):
-                size = arrived.tell() + len(chunk)
-                service.check_size(size)
-                await lease.grow_to(size, self._bytes_to_run(served, max(size, stated_bytes)))
-                arrived.write(chunk)
-            size = arrived.tell()
-            needed_bytes = self._bytes_to_run(served, size)
+            try:
+                async with lease.waiting_on_client(service.limits.client_seconds):
+                    async for chunk in request.stream():
+                        size = arrived.tell() + len(chunk)
+                        service.check_size(size)
+                        await lease.grow_to(size, self._bytes_to_run(served, max(size, stated_bytes)))
+                        arrived.write(chunk)
+            except TimeoutError:
+                raise service.too_slow() from None
+            except ClientDisconnect:
+                raise asyncio.CancelledError from None
+            needed_bytes = self._bytes_to_run(served, arrived.tell())
             await lease.grow_to(needed_bytes, needed_bytes)
             with memoryview(arrived) as view:
-                return bytearray(view[:size])
-
-    async def _next_chunk(self, chunks: AsyncIterator[bytes], deadline: float, lease: Lease) -> bytes:
-        """Wait for more of the body. An empty chunk is its end."""
-        try:
-            async with lease.waiting_on_client(deadline - time.monotonic()):
-                return await anext(chunks, b"")
-        except TimeoutError:
-            raise self._service.too_slow() from None
-        except ClientDisconnect:
-            raise asyncio.CancelledError from None
+                return bytearray(view[: arrived.tell()])
 
 
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[object] | None) -> None:
@@ -218,14 +211,15 @@ async def _send_all_but_the_end(reply: Reply, send: Send, lease: Lease) -> None:
         headers["content-length"] = str(len(first))
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": encoded})
-    for chunk in chain([first], chunks):
-        try:
-            async with lease.waiting_on_client():  # The connection has the time limit.
+    try:
+        async with lease.waiting_on_client():  # The connection has the time limit.
+            for chunk in chain([first], chunks):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        except Refusal:
-            raise asyncio.CancelledError from None  # It is too late for another status.
-        if len(chunk) == CHUNK_BYTES:
-            await asyncio.sleep(0)  # Other requests go on meanwhile.
+                lease.note_progress()
+                if len(chunk) == CHUNK_BYTES:
+                    await asyncio.sleep(0)  # Other requests go on meanwhile.
+    except Refusal:
+        raise asyncio.CancelledError from None  # It is too late for another status.
 
 
 def _chunks(pieces: Iterable[str | memoryview]) -> Iterator[bytes]:

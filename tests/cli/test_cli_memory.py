@@ -81,6 +81,14 @@ def test_a_large_folder_is_read_in_the_same_order_as_a_small_one(tmp_path, monke
     assert [Path(entry.name).name for entry in inputs.entries()] == sorted(f"{name}.npy" for name in names)
 
 
+def test_room_is_set_aside_for_reading_the_largest_text(tmp_path):
+    path = tmp_path / "wide.txt"
+    path.write_text("\U0001f600" + "a" * 1_000_000 + "\n", encoding="utf-8")
+    inputs = Inputs({"x": InputSpec(type="text")}, ["a word", str(path)], {}, None, 1, bounded=True)
+    with allocating_less_than(inputs.set_aside + MiB):
+        assert [len(item.inputs["x"]) for item in inputs] == [6, 1_000_001]
+
+
 def at_smallest_budget(tightrope, *arguments):
     """Run at the budget that a refusal names, and check the peak from outside."""
     command = [tightrope.program, "run", *arguments, "--memory"]

@@ -18,7 +18,7 @@ from support.graphs import node
 from support.newcomer import colour_model, green_photo, tightrope
 from support.vendors import FAKES, hbm
 from tightrope import Pipeline
-from tightrope.authoring.draft import Draft, Entry
+from tightrope.authoring.draft import Draft, DraftEntry
 from tightrope.cli.commands import init
 from tightrope.loading import load
 from tightrope.loading.files import builtins
@@ -174,7 +174,7 @@ def test_a_copy_of_a_built_in_needs_no_file_beside_it(name):
 
 @given(st.text(st.characters(exclude_categories=())) | st.sampled_from(["1e3", "null", "0x1F", "1_000", "~", "No"]))
 def test_any_text_reads_back(text):
-    lines = str(Draft(nodes=[Entry("n", {text: [text]}, note=text)])).splitlines()
+    lines = str(Draft(nodes=[DraftEntry("n", {text: [text]}, note=text)])).splitlines()
     (line,) = (each for each in lines if each.startswith("  ") and not each.startswith("  #"))
     assert parse_value(line.removeprefix("  n: ")) == {text: [text]}
 

@@ -15,6 +15,7 @@ from tightrope.schemas.units import MiB
 pytestmark = pytest.mark.slow
 
 FAULTS = """\
+import os, time
 from tightrope import Op
 
 class Unprintable:
@@ -23,6 +24,8 @@ class Unprintable:
 
 class Fault(Op):
     def run(self, word):
+        while word == "hold" and os.path.exists("closed"):
+            time.sleep(0.01)
         if word == "memory":
             raise MemoryError
         return ["a" * 100_000, Unprintable()] if word == "unprintable" else word
@@ -134,6 +137,16 @@ def test_the_queue_of_a_stuck_pipeline_leaves_room_for_the_others(server, gate):
     assert "gate has finished none" in server.call("/run/gate", b"more").json["error"]
     gate.open()
     assert sorted(answer_on(connection).status for connection in connections) == [200] * 8 + [503] * 8
+
+
+def test_two_stuck_pipelines_leave_room_for_the_others(server, gate):
+    gate.hold(server)
+    for path, word in [("/run/fault", b"hold")] * 8 + [("/run/gate", b"queued")] * 7:
+        server.begin(path, word)
+    eventually(lambda: server.call("/v2/models/fault/ready").status == 503)
+    server.wait_for(requests=8)
+    assert server.call("/run/double", npy(np.ones((1, 4), np.float32))).status == 200
+    gate.open()
 
 
 def test_the_other_pipelines_answer_beside_a_stuck_call(server, gate, photo, expected):

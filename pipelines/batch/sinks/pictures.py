@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tightrope.batch.items import Item, ItemId, Label, Outcome
+from tightrope.batch.items import Item, ItemId, ItemOutcome, Label
 from tightrope.batch.sources import Reader
 from tightrope.loading import load
 from tightrope.nodes.inputs.image import ImageInput
@@ -83,7 +83,7 @@ class Pictures:
             yield item
             del item
 
-    def drawing(self, finished: Iterable[Outcome]) -> Iterator[Outcome]:
+    def drawing(self, finished: Iterable[ItemOutcome]) -> Iterator[ItemOutcome]:
         """Pass outcomes on, each after its picture is saved, so that a resumed job misses none."""
         number = 0
         for outcome in finished:

@@ -19,7 +19,7 @@ from tightrope.reports.text import printable, printable_lines
 from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
-    from tightrope.batch.items import Outcome, Sink
+    from tightrope.batch.items import ItemOutcome, Sink
 
 _FILE = OutputFile()
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -166,7 +166,7 @@ def _print_stats(table: str) -> None:
 
 
 def _deliver(
-    finished: Iterable[Outcome], sinks: Sequence[Sink], total: int | None, *, log_errors: bool
+    finished: Iterable[ItemOutcome], sinks: Sequence[Sink], total: int | None, *, log_errors: bool
 ) -> tuple[int, int]:
     """Write each new result under a progress bar. Give how many items there were, and how many failed."""
     from tightrope.batch.items import AlreadyWritten
