@@ -161,7 +161,7 @@ class Inputs:
         self.count = None if videos or self._piped else count
 
     def _reading_bytes(self, name: str) -> int:
-        """Give what reading a file takes, for a kind whose files the job reads itself before the runtime counts them."""
+        """Give what reading a file takes, for a kind whose files the job reads before the runtime counts them."""
         try:
             file_bytes = os.path.getsize(name)  # noqa: PTH202
             if file_bytes < _NEGLIGIBLE_FILE_BYTES:
