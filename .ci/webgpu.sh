@@ -1,10 +1,6 @@
 # Sourced by .ci/run, from the repository's root. Mesa's software Vulkan driver gives onnxruntime's WebGPU plugin a
 # real device without a GPU. Debian 12's Mesa is too old for the plugin, so the driver comes from conda-forge.
-if ! dpkg-query --show --showformat '${Status}' libvulkan1 2>/dev/null | grep -q "ok installed"; then
-    as_root=$([ "$(id -u)" = 0 ] || echo sudo)
-    $as_root apt-get update -qq
-    $as_root apt-get install -qq --yes --no-install-recommends libvulkan1
-fi
+install_debian libvulkan1
 if [ ! -e .tools/lavapipe/complete ]; then
     rm -rf .tools/lavapipe
     micromamba create --yes --quiet --prefix "$PWD/.tools/lavapipe" --channel conda-forge mesa-lavapipe &&
