@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tightrope.schemas.types import ImageType as ImageType
     from tightrope.schemas.types import TensorType as TensorType
     from tightrope.schemas.values import Image as Image
+    from tightrope.schemas.values import Mask as Mask
     from tightrope.schemas.values import Record as Record
 
 _MODULES = {
@@ -40,7 +41,7 @@ _MODULES = {
     "schemas.errors": ("BudgetError", "Busy", "EngineError", "InputError", "PipelineError", "TightropeError"),
     "schemas.spec": ("InputSpec", "ModelSpec", "NodeSpec", "PipelineSpec"),
     "schemas.types": ("ImageType", "TensorType"),
-    "schemas.values": ("Image", "Record"),
+    "schemas.values": ("Image", "Mask", "Record"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

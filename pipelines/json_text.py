@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.schemas.errors import InputError, TightropeError
-from tightrope.schemas.values import Array
+from tightrope.schemas.values import Array, Mask
 
 _BLOCK = 1024  # How many of a tensor's elements are Python objects at once.
 _TEXT_BLOCK = 8192  # How many of a string's characters are escaped at once. One may become twelve.
@@ -34,7 +34,7 @@ def writable(result: Mapping[str, Any] | TightropeError) -> Mapping[str, Any] | 
 
 
 def _try_out(value: Any, depth: int) -> None:
-    if value is None or isinstance(value, str | float):
+    if value is None or isinstance(value, str | float | Mask):
         return
     if depth > _DEEPEST:
         raise ValueError(f"it contains itself, or is nested more than {_DEEPEST} levels deep")
@@ -70,6 +70,8 @@ def json_pieces(value: Any) -> Iterator[str]:
         yield "}"
     elif isinstance(value, list | tuple | set | frozenset):
         yield from _listed(value)
+    elif isinstance(value, Mask):
+        yield from _listed(_mask_rows(value))
     elif hasattr(value, "__array__"):
         yield from _tensor(np.asarray(value))
     else:
@@ -93,6 +95,12 @@ def _listed(elements: Iterable[Any]) -> Iterator[str]:
             yield ", "
         yield from json_pieces(element)
     yield "]"
+
+
+def _mask_rows(mask: Mask) -> Iterator[Array]:
+    """Give a mask a row at a time, since it is not stored whole. 0 and 1 are shorter than false and true."""
+    for top in range(mask.height):
+        yield mask.rows(top, top + 1)[0].astype(np.uint16)
 
 
 def _tensor(array: Array) -> Iterator[str]:

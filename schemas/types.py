@@ -121,6 +121,23 @@ class ImageArrayType(Type):
 
 
 @dataclass(frozen=True, slots=True)
+class MaskType(Type):
+    """A class, or a yes or no, for each pixel. `height` and `width` are those of the part that is stored."""
+
+    height: Dim = None
+    width: Dim = None
+    pixel_bytes: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        height, width = (TYPICAL_SIDE if side is None else side for side in (self.height, self.width))
+        return 4 * _OBJECT_BYTES + height * width * self.pixel_bytes
+
+    def __str__(self) -> str:
+        return "a mask"
+
+
+@dataclass(frozen=True, slots=True)
 class FrameType(Type):
     """Where an image's pixels lie in the upright original."""
 

@@ -16,6 +16,7 @@ from tightrope.schemas.types import (
     FrameType,
     ImageType,
     ListType,
+    MaskType,
     NumberType,
     RecordType,
     TensorType,
@@ -90,6 +91,45 @@ class Image(Typed):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.pixels, dtype=dtype, copy=copy)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Mask(Typed):
+    """A value for each pixel of the upright original: bool for one object, or else its class as uint8 or uint16.
+
+    `numpy.asarray(mask)` gives it whole, as [height, width]. Only `region` is stored, with its corner at `left` and
+    `top`, and the rest is 0. So the masks of many small objects in a large photo take little memory.
+    """
+
+    region: Array
+    height: int
+    width: int
+    top: int = 0
+    left: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def type(self) -> MaskType:
+        return MaskType(self.region.shape[0], self.region.shape[1], self.region.itemsize)
+
+    def rows(self, start: int, stop: int) -> Array:
+        """Give the rows from `start` up to `stop` at their full width, as a new array."""
+        rows = np.zeros((min(stop, self.height) - start, self.width), self.region.dtype)
+        stored = self.region[max(start - self.top, 0) : max(stop - self.top, 0)]
+        first = max(self.top - start, 0)
+        rows[first : first + len(stored), self.left : self.left + stored.shape[1]] = stored
+        return rows
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self.region.shape == self.shape:
+            return np.asarray(self.region, dtype=dtype, copy=copy)
+        return np.asarray(self.rows(0, self.height), dtype=dtype)
+
+    def __repr__(self) -> str:
+        return f"Mask({self.height}x{self.width}, {self.region.dtype})"
 
 
 class Record(Mapping[str, Any]):
