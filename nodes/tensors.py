@@ -90,6 +90,12 @@ def softmax(logits: Array, axis: int = -1) -> Array:
     return weights
 
 
+def refuse_nan(tensor: Array) -> None:
+    """Raise InputError if the tensor holds NaN. Looking at its maximum takes no memory."""
+    if tensor.dtype.kind == "f" and tensor.size and np.isnan(tensor.max()):
+        raise InputError("the tensor holds NaN; check the model's input")
+
+
 def best_first(scores: Array, most: int) -> Array:
     """The positions of the `most` highest floats in a vector. Of equal ones, the earlier comes first."""
     if most >= len(scores):
