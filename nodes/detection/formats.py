@@ -14,11 +14,12 @@ from tightrope.nodes.detection.geometry import from_centres
 from tightrope.nodes.tensors import expect_tensor, last_axes, softmax, working_dtype
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import UNKNOWN, Dim, RecordType, Type
-from tightrope.schemas.values import Array, Frame
+from tightrope.schemas.values import Array, Frame, type_of
 
 T = TypeVar("T")
 
 _STRIDES = (8, 16, 32)
+_SCORE_SLACK = 0.05  # A quantised model may pass 0 and 1 a little.
 _YUNET_WIDTHS = {"cls": 1, "obj": 1, "bbox": 4, "kps": 10}
 
 
@@ -36,6 +37,11 @@ class Candidates:
     boxes: Array  # [candidates, 4]
     scores: Array  # [candidates, classes]
     landmarks: Array | None = None  # [candidates, points, 2]
+    classes: Array | None = None  # [candidates], where the model has chosen them. `scores` then has one column.
+    keypoints: Array | None = None  # [candidates, points, 2], or 3 with a score for each
+    angles: Array | None = None  # [candidates], by which the boxes are turned
+    mask_weights: Array | None = None  # [candidates, masks]
+    prototypes: Array | None = None  # [masks, height, width]
 
 
 class Format:
@@ -55,33 +61,21 @@ class Yolox(Format):
 
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
         wanted = "YOLOX's output [1, cells, 5 + classes]"
-        cells, width = last_axes(expect_tensor(_alone(boxes, scores)), 2, wanted)
+        cells, width = last_axes(expect_tensor(whole_output(boxes, scores)), 2, wanted)
         return Extent(cells, _classes_after(5, width, wanted, boxes))
 
     def decode(self, boxes: Any, scores: Any, frame: Frame | None) -> Candidates:
-        rows = _table(boxes)
+        rows = as_table(boxes)
         cells, strides = _grid(len(rows), frame)
+        require_scores(rows[:, 4:], boxes, "check `format`")
         return Candidates(_cell_boxes(rows, cells, strides), rows[:, 5:] * rows[:, 4:5])
-
-
-class Yolov8(Format):
-    """One column for each candidate: its centre, its size and the classes' scores."""
-
-    def measure(self, boxes: Type, scores: Type | None) -> Extent:
-        wanted = "YOLOv8's output [1, 4 + classes, candidates]"
-        width, candidates = last_axes(expect_tensor(_alone(boxes, scores)), 2, wanted)
-        return Extent(candidates, _classes_after(4, width, wanted, boxes))
-
-    def decode(self, boxes: Any, scores: Any, frame: Frame | None) -> Candidates:
-        rows = _table(boxes).T
-        return Candidates(from_centres(rows[:, :2], rows[:, 2:4]), rows[:, 4:])
 
 
 class Yunet(Format):
     """Four tensors for each of three grids: two scores, boxes and landmarks."""
 
     def measure(self, boxes: Type, scores: Type | None) -> Extent:
-        if _alone(boxes, scores) == UNKNOWN:
+        if whole_output(boxes, scores) == UNKNOWN:
             return Extent(None, 1)
         fields = expect(boxes, RecordType).fields
         total: Dim = 0
@@ -102,7 +96,7 @@ class Yunet(Format):
 
     def decode(self, boxes: Any, scores: Any, frame: Frame | None) -> Candidates:
         face, present, offsets, points = (
-            np.concatenate([_table(boxes[f"{kind}_{stride}"]) for stride in _STRIDES]) for kind in _YUNET_WIDTHS
+            np.concatenate([as_table(boxes[f"{kind}_{stride}"]) for stride in _STRIDES]) for kind in _YUNET_WIDTHS
         )
         cells, strides = _grid(len(face), frame)
         landmarks = (points.reshape(-1, 5, 2) + cells[:, None]) * strides[:, None]
@@ -136,7 +130,7 @@ class Boxes(Format):
     def decode(self, boxes: Any, scores: Any, frame: Frame | None) -> Candidates:
         if scores is None:
             boxes, scores = _pick_pair(boxes)
-        return Candidates(_table(boxes), _table(scores[..., None] if scores.ndim < boxes.ndim else scores))
+        return Candidates(as_table(boxes), as_table(scores[..., None] if scores.ndim < boxes.ndim else scores))
 
 
 class Detr(Boxes):
@@ -151,13 +145,23 @@ class Detr(Boxes):
         return Candidates(from_centres(raw.boxes[:, :2], raw.boxes[:, 2:]), softmax(raw.scores)[:, :-1])
 
 
-FORMATS: dict[str, Format] = {"yolox": Yolox(), "yolov8": Yolov8(), "detr": Detr(), "yunet": Yunet(), "boxes": Boxes()}
+# The layouts that take no parameters. ultralytics.py has the others.
+FORMATS: dict[str, Format] = {"yolox": Yolox(), "detr": Detr(), "yunet": Yunet(), "boxes": Boxes()}
 
 
-def _alone(output: Type, scores: Type | None) -> Type:
+def whole_output(output: Type, scores: Type | None) -> Type:
+    """Give the output's type, or raise Mismatch if the `scores` port is wired too."""
     if scores is not None:
         raise Mismatch("this format takes the model's whole output", "scores", advice="write `in: NODE`, with no ports")
     return output
+
+
+def require_scores(scores: Array, output: Array, advice: str) -> None:
+    """Raise InputError if what was read as scores from a model's output is not from 0 to 1."""
+    least, most = scores.min(initial=0), scores.max(initial=0)
+    if least < -_SCORE_SLACK or most > 1 + _SCORE_SLACK:
+        worst = most if most > 1 + _SCORE_SLACK else least
+        raise InputError(f"read in this format, {type_of(output)} has a score of {worst:.4g}, not 0 to 1; {advice}")
 
 
 def _classes_after(others: int, width: Dim, wanted: str, given: Type) -> Dim:
@@ -181,7 +185,8 @@ def _pick_pair(outputs: Mapping[str, T]) -> tuple[T, T]:
     return boxes[0], scores[0]
 
 
-def _table(tensor: Array) -> Array:
+def as_table(tensor: Array) -> Array:
+    """Give a tensor's last two axes, as floats."""
     return np.asarray(tensor.reshape(tensor.shape[-2:]), working_dtype(tensor.dtype))
 
 

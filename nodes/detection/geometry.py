@@ -9,6 +9,7 @@ from tightrope.schemas.values import Array, Frame
 
 BOX = ListType(NumberType(), 4)
 POINT = ListType(NumberType(), 2)
+LARGEST_FRACTION = 2  # Fractions pass 1 a little, where an object runs off the picture.
 
 
 def from_centres(centres: Array, sizes: Array) -> Array:

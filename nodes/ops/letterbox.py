@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Literal, Self
 
 import numpy as np
+from pydantic import PositiveInt, model_validator
 
 from tightrope.nodes.base import Context, Contract, expect
 from tightrope.nodes.imaging.geometry import shift
-from tightrope.nodes.imaging.parameters import Colour, Size, resolve, rgb, sides
+from tightrope.nodes.imaging.parameters import Colour, Like, Size, resolve, rgb, sides
 from tightrope.nodes.imaging.raster import Raster
 from tightrope.nodes.imaging.resample import Resampler, Viewport
 from tightrope.schemas.types import ImageType, Type
@@ -24,26 +25,42 @@ class Letterbox(Resampler):
     """The colour around the picture."""
     anchor: Literal["center", "top_left"] = "center"
     """Where the picture lies."""
+    multiple: PositiveInt | None = None
+    """Fill only until each side is a multiple of this. A model that takes any size then has less to do."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.multiple and not isinstance(self.size, Like) and any(side % self.multiple for side in sides(self.size)):
+            raise ValueError(f"`size` must be a multiple of `multiple` ({self.multiple})")
+        return self
 
     def bind(self, context: Context) -> Self:
         return self.model_copy(update={"size": resolve(self.size, context)})
 
     def contract(self, image: Type) -> Contract:
-        given, output = expect(image, ImageType), ImageType(*sides(self.size))
+        given = expect(image, ImageType)
         if not given.height or not given.width:
-            return Contract(output)
+            return Contract(ImageType() if self.multiple else ImageType(*sides(self.size)))
         source = given.height, given.width
-        return Contract(output, self.resampling_bytes(source, self._viewport(*source)))
+        viewport = self._viewport(*source)
+        return Contract(ImageType(*self._shape(viewport)), self.resampling_bytes(source, viewport))
 
     def run(self, image: Image) -> Image:
-        source, (height, width) = Raster(image.pixels), sides(self.size)
+        source = Raster(image.pixels)
         viewport = self._viewport(*source.shape)
+        height, width = self._shape(viewport)
         rows, columns = viewport.shape
         top, left = ((height - rows) // 2, (width - columns) // 2) if self.anchor == "center" else (0, 0)
         pixels = np.empty((height, width, 3), np.uint8)
         pixels[:] = np.full((width, 3), rgb(self.fill), np.uint8)  # Whole rows copy far faster than single pixels.
         self.resample(source, viewport, pixels[top : top + rows, left : left + columns])
         return Image(pixels, viewport.frame(image.frame).then(height, width, shift(-left, -top)))
+
+    def _shape(self, viewport: Viewport) -> tuple[int, int]:
+        if not self.multiple:
+            return sides(self.size)
+        rows, columns = viewport.shape
+        return rows + -rows % self.multiple, columns + -columns % self.multiple
 
     def _viewport(self, height: int, width: int) -> Viewport:
         most_rows, most_columns = sides(self.size)

@@ -12,6 +12,7 @@ from tightrope.authoring.companions import companion
 from tightrope.authoring.draft import DraftEntry
 from tightrope.nodes.base import Mismatch
 from tightrope.nodes.detection.formats import FORMATS
+from tightrope.nodes.detection.ultralytics import Yolov8
 from tightrope.nodes.labels.files import names_in_metadata, read_labels
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
 from tightrope.runtime.models import remote
@@ -56,7 +57,7 @@ def detections(model: str, source: Source, layout: str) -> DraftEntry:
     given = RecordType(outputs) if len(outputs) > 1 else next(iter(outputs.values()))
     labels = _Labels({}, "")
     if layout != "yunet":  # It finds only faces.
-        labels = _labels(model, source, FORMATS[layout].measure(given, None)[1])
+        labels = _labels(model, source, {**FORMATS, "yolov8": Yolov8()}[layout].measure(given, None)[1])
     node = {"op": "detections", "format": layout, "min_score": 0.7 if layout in ("detr", "boxes") else 0.3}
     note = f"GUESS: the format, from the outputs' names and shapes. {labels.note}"
     return DraftEntry("found", node | labels.parameters, note.strip(), is_guess=True)
