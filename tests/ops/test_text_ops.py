@@ -169,9 +169,11 @@ def test_tokenize_pads_and_truncates_only_as_asked(folder):
         "input_ids": [[1, 4, 5, 6, 2]],
         "attention_mask": [[1] * 5],
         "token_type_ids": [[0] * 5],
+        "offsets": [[[0, 0], [0, 1], [2, 5], [5, 6], [0, 0]]],
     }
     assert {each.dtype.name for each in tokens.values()} == {"int64"}
-    assert op.contract(TextType()).output.fields == dict.fromkeys(tokens, TensorType("int64", (1, None)))
+    shapes = dict.fromkeys(tokens, (1, None)) | {"offsets": (1, None, 2)}
+    assert op.contract(TextType()).output.fields == {name: TensorType("int64", shapes[name]) for name in tokens}
     assert op.run("").input_ids.tolist() == [[1, 2]]
 
     fixed = bound(Tokenize(file="tokenizer.json", max_length=4, multiple=4), folder)
