@@ -46,25 +46,39 @@ class Checkpoint:
     """A checkpoint reads tensors from safetensors files. It does not map them, since mapped pages stay resident."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._tensors = {name: stored for path in files for name, stored in _read_header(path).items()}
+        self._tensors = {_current_name(name): stored for path in files for name, stored in _read_header(path).items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str) -> Floats:
-        """Give a tensor as a new float32 array, which the caller may change."""
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Give a tensor's shape without reading it."""
         if name not in self._tensors:
             raise PipelineError(f"the weights have no tensor {name!r}, which the model in config.json needs")
+        return self._tensors[name].shape
+
+    def read(self, name: str, rows: range | None = None) -> Floats:
+        """Give a tensor, or some of its rows, as a new float32 array, which the caller may change."""
+        shape = self.shape(name)
         stored = self._tensors[name]
         if stored.dtype not in _STORED_AS:
             raise PipelineError(f"{stored.path}: {name!r} is {stored.dtype}; only {', '.join(_STORED_AS)} can be read")
         dtype, count = np.dtype(_STORED_AS[stored.dtype]), math.prod(stored.shape)
         if count * dtype.itemsize != stored.size_bytes:
             raise PipelineError(f"{stored.path} is damaged: {name!r} has {stored.size_bytes} bytes for {count} values")
-        values = np.fromfile(stored.path, dtype, count, offset=stored.offset).reshape(stored.shape)
+        offset = stored.offset
+        if rows is not None:
+            offset += rows.start * math.prod(shape[1:]) * dtype.itemsize
+            shape = (len(rows), *shape[1:])
+        values = np.fromfile(stored.path, dtype, math.prod(shape), offset=offset).reshape(shape)
         if stored.dtype == "BF16":
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
+
+
+def _current_name(name: str) -> str:
+    """Early BERT checkpoints have TensorFlow's names for two tensors."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _read_header(path: Path) -> dict[str, _StoredTensor]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from onnx.shape_inference import InferenceError
 
-from tightrope.runtime.models.builders import detr, dinov2, resnet, vit
+from tightrope.runtime.models.builders import bert, detr, dinov2, llama, resnet, vit, whisper
 from tightrope.runtime.models.builders.checkpoint import Checkpoint, Config
-from tightrope.runtime.models.builders.graph import WEIGHTS_FILE, GraphBuilder
+from tightrope.runtime.models.builders.graph import GraphBuilder
 from tightrope.runtime.models.builders.settings import Unsupported
 from tightrope.schemas.errors import PipelineError
 
@@ -21,7 +21,11 @@ _BUILDERS: dict[str, Builder] = {
     "ViTForImageClassification": vit.build,
     "Dinov2Model": dinov2.build,
     "DetrForObjectDetection": detr.build,
+    **dict.fromkeys(bert.ARCHITECTURES, bert.build),
+    "WhisperForConditionalGeneration": whisper.build_decoder,
+    **dict.fromkeys(llama.ARCHITECTURES, llama.build),
 }
+_ENCODERS: dict[Builder, Builder] = {whisper.build_decoder: whisper.build_encoder}  # By the decoder's builder.
 
 
 def choose_builder(config: Config) -> Builder:
@@ -35,8 +39,17 @@ def choose_builder(config: Config) -> Builder:
 
 
 def write_onnx(builder: Builder, config: Config, checkpoint: Checkpoint, folder: Path) -> Path:
-    """Write the model and its weights into `folder`, and return the model's path."""
-    with (folder / WEIGHTS_FILE).open("wb") as weights_file:
+    """Write the model and its weights into `folder`, and return the model's path.
+
+    Of an encoder and a decoder, the model is the decoder, and encoder_model.onnx lies beside it.
+    """
+    if builder in _ENCODERS:
+        _write_graph(_ENCODERS[builder], config, checkpoint, folder / "encoder_model.onnx")
+    return _write_graph(builder, config, checkpoint, folder / "model.onnx")
+
+
+def _write_graph(builder: Builder, config: Config, checkpoint: Checkpoint, path: Path) -> Path:
+    with path.with_name(f"{path.name}_data").open("wb") as weights_file:
         graph = GraphBuilder(checkpoint, weights_file)
         try:
             builder(graph, config)
@@ -46,6 +59,5 @@ def write_onnx(builder: Builder, config: Config, checkpoint: Checkpoint, folder:
         except (InferenceError, ValueError, TypeError, ZeroDivisionError) as error:
             cause = str(error).partition("\n")[0]
             raise PipelineError(f"config.json does not describe these weights: {cause}") from error
-    path = folder / "model.onnx"
     path.write_bytes(model.SerializeToString())
     return path

@@ -69,8 +69,16 @@ class Attention:
     width: int
     heads: int
 
-    def apply(self, graph: GraphBuilder, queries: str, keys: str, values: str, gain: Floats | float = 1.0) -> str:
-        """Add the layer to the graph, with `gain` on its outputs folded in."""
+    def apply(
+        self,
+        graph: GraphBuilder,
+        queries: str,
+        keys: str,
+        values: str,
+        gain: Floats | float = 1.0,
+        mask: str | None = None,
+    ) -> str:
+        """Add the layer to the graph, with `gain` on its outputs folded in. `mask` is added to the scores."""
         read, head_width = graph.checkpoint.read, self.width // self.heads
 
         def by_head(x: str, order: list[int]) -> str:
@@ -79,7 +87,8 @@ class Attention:
         queries = by_head(linear(graph, queries, self.query, head_width**-0.5), [0, 2, 1, 3])
         # The keys' bias adds the same to all of a query's scores, which softmax ignores.
         keys = by_head(affine(graph, keys, self.key, read(f"{self.key}.weight"), None), [0, 2, 3, 1])
-        shares = graph.node("Softmax", graph.node("MatMul", queries, keys), axis=-1)
+        scores = graph.node("MatMul", queries, keys)
+        shares = graph.node("Softmax", scores if mask is None else graph.node("Add", scores, mask), axis=-1)
         values = by_head(affine(graph, values, self.value, read(f"{self.value}.weight"), None), [0, 2, 1, 3])
         mixed = graph.node("Transpose", graph.node("MatMul", shares, values), perm=[0, 2, 1, 3])
 
