@@ -1,0 +1,1 @@
+"""Reading recordings, and what the ops on sound and speech share."""
