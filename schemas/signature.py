@@ -20,3 +20,5 @@ class Signature:
     entries: tuple[str, ...] = ()  # The models in a packed file. If several and none is chosen, it has no tensors.
     # It quantises tensors as it runs, by ranges that it takes over the whole batch.
     is_dynamically_quantised: bool = field(default=False, repr=False)
+    # Where the pipeline found the model, as a full path or a hub reference, for ops that read files beside it.
+    location: str = field(default="", repr=False, compare=False)

@@ -84,6 +84,7 @@ def _resolve_once(name: str, spec: ModelSpec, folder: Path, *, snapshot: bool, r
         inspection = _inspect(file, engine, spec, folder, watch)
         _require_weight_files(file, inspection)
         signature = replace(inspection.signature, labels=located.labels or inspection.signature.labels)
+        signature = replace(signature, location=str(file.path) if located.can_change else spec.path or "")
         source = Source(file, engine, signature, tuple(map(Path, inspection.weight_files)))
         if not snapshot:
             return source
