@@ -34,7 +34,7 @@ def stated_numbers(metadata: Mapping[str, str], key: str) -> tuple[int, ...]:
 
 
 def states_rows(metadata: Mapping[str, str]) -> bool:
-    """Say whether a model's metadata says that it chooses its own best boxes: with NMS inside, or without needing it."""
+    """Tell from a model's metadata whether it chooses its own boxes: with NMS inside, or without needing it."""
     return metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
 
 

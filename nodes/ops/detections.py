@@ -76,7 +76,7 @@ class Detections(Labelled):
 
     format: Literal["yolox", "yolov8", "rows", "detr", "yunet", "boxes"]
     """The layout of the model's outputs. `yolov8` is any Ultralytics export. `rows` is [N, 6] of corners, score and
-    class, from a model that has chosen its boxes. `boxes` is corners [1, N, 4] with scores [1, N] or [1, N, classes]."""
+    class, as NMS inside a model gives. `boxes` is corners [1, N, 4] with scores [1, N] or [1, N, classes]."""
     min_score: FiniteFloat = 0.3
     """Drop what scores lower."""
     iou: Annotated[float, Field(ge=0, le=1)] | None = None

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import posixpath
 from pathlib import Path
+from typing import Any
 
 from tightrope.runtime.models import remote
+from tightrope.runtime.models.builders.checkpoint import read_json
+from tightrope.runtime.models.sources import find_file
 from tightrope.schemas.errors import PipelineError
 
 
@@ -23,3 +27,14 @@ def companion(model: str, name: str) -> str | None:
             continue
         return reference
     return None
+
+
+def companion_settings(model: str, name: str) -> dict[str, Any]:
+    """Read the JSON object called `name` that comes with a model. One that is missing or damaged gives nothing."""
+    if (file := companion(model, name)) is None:
+        return {}
+    try:
+        return read_json(find_file(file, Path.cwd()))
+    except PipelineError as error:
+        logging.getLogger("tightrope").warning("%s is not used: %s", file, error)
+        return {}

@@ -25,6 +25,11 @@ class DraftEntry:
     is_guess: bool = False  # If so, its note says GUESS.
 
 
+def guess(name: str, node: Mapping[str, Any], what: str) -> DraftEntry:
+    """Make an entry whose comment says what was guessed."""
+    return DraftEntry(name, node, f"GUESS: {what}", is_guess=True)
+
+
 @dataclass(slots=True)
 class Draft:
     """A pipeline that is being written. Its `str` is the YAML file."""
