@@ -9,8 +9,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tightrope import ops as ops
     from tightrope.nodes.base import Contract as Contract
     from tightrope.nodes.base import Lowered as Lowered
+    from tightrope.nodes.base import Mismatch as Mismatch
     from tightrope.nodes.base import Op as Op
     from tightrope.pipeline import Pipeline as Pipeline
     from tightrope.runtime.build_graph import signature as signature
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from tightrope.schemas.spec import PipelineSpec as PipelineSpec
     from tightrope.schemas.types import ImageType as ImageType
     from tightrope.schemas.types import TensorType as TensorType
+    from tightrope.schemas.types import Type as Type
     from tightrope.schemas.values import Image as Image
     from tightrope.schemas.values import Mask as Mask
     from tightrope.schemas.values import Record as Record
@@ -36,21 +39,24 @@ _MODULES = {
     "runtime.build_graph": ("signature",),
     "runtime.runtime": ("Runtime",),
     "pipeline": ("Pipeline",),
-    "nodes.base": ("Contract", "Lowered", "Op"),
+    "nodes.base": ("Contract", "Lowered", "Mismatch", "Op"),
     "schemas.device_tensor": ("DeviceTensor",),
     "schemas.errors": ("BudgetError", "Busy", "EngineError", "InputError", "PipelineError", "TightropeError"),
     "schemas.spec": ("InputSpec", "ModelSpec", "NodeSpec", "PipelineSpec"),
-    "schemas.types": ("ImageType", "TensorType"),
+    "schemas.types": ("ImageType", "TensorType", "Type"),
     "schemas.values": ("Image", "Mask", "Record"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
+__all__ = sorted([*_HOMES, "ops"])
 
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> Any:
+        if name == "ops":
+            return importlib.import_module(f"{__name__}.ops")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,8 +10,10 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import GetPydanticSchema, PositiveInt, model_validator
 
-from tightrope.nodes.base import Context, Contract, Op, expect
-from tightrope.nodes.text.offsets import Aligner
+from tightrope.nodes.base import Context, Contract, Mismatch, Op, expect
+from tightrope.nodes.text.chat import ChatTemplate
+from tightrope.nodes.text.model_files import file_of_model
+from tightrope.nodes.text.offsets import Aligner, Span
 from tightrope.nodes.text.tokenizer import load_tokenizer
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.spec import Location
@@ -25,6 +27,7 @@ _FEWEST_CHARACTERS = 8192
 _LONGEST_WORD = 128
 _BYTES_PER_CALL = 512 * KiB
 _BYTES_PER_CHARACTER = 512  # Measured: 170 for emoji, and 410 for a ligature that normalises to 18 letters.
+_BYTES_PER_ASCII_CHARACTER = 128  # For a chat, which is read whole. No normaliser lengthens such a character.
 _BYTES_PER_TOKEN = 512
 
 
@@ -34,6 +37,7 @@ class _Encoder:
 
     encode: Callable[[str | tuple[str, ...]], Any]
     aligner: Aligner
+    template: ChatTemplate | None = None
 
 
 # A pipeline names a file. Binding the op replaces that with what encodes text.
@@ -49,8 +53,15 @@ class Tokenize(Op):
     An `infer` node that reads this one takes the fields that its model names. Needs `tightrope[text]`.
     """
 
-    file: _FileOrEncoder
+    file: _FileOrEncoder | None = None
     """A tokenizer.json, or hf://name/tokenizer.json. Or BERT's vocab.txt, with a tokenizer_config.json beside it."""
+    model: str | None = None
+    """In place of `file`: the name of a model that `generate` runs, whose own tokenizer.json is used."""
+    chat: bool = False
+    """Lay the text out as a user's message, by the model's own chat template. It is never cut, whatever `max_length`:
+    `generate` refuses what is too long. `offsets` are then all 0."""
+    system: str | None = None
+    """With `chat`: the system message, in place of the template's own."""
     max_length: PositiveInt = 512
     """Keep the first tokens, up to this many with the special ones. They must lie within 32 characters for each
     token (8192 at least): the rest of a long text is never read. Of a pair, the longer text is cut first."""
@@ -60,24 +71,37 @@ class Tokenize(Op):
     """`false` refuses a text of more than `max_length` tokens, in place of cutting it."""
 
     @model_validator(mode="after")
-    def _padding_fits(self) -> Self:
+    def _check(self) -> Self:
+        if (self.file is None) == (self.model is None):
+            raise ValueError("needs `file`, a tokenizer.json, or else `model`; give one of them")
+        if self.system is not None and not self.chat:
+            raise ValueError("`system` is for `chat: true`")
+        if self.chat and self.multiple:
+            raise ValueError("a chat is not padded; leave out `multiple`")
         if self.multiple and self.max_length % self.multiple:
             raise ValueError(f"`max_length` ({self.max_length}) must be a multiple of `multiple` ({self.multiple})")
         return self
 
     def bind(self, context: Context) -> Self:
-        if not isinstance(self.file, str):
+        if isinstance(self.file, _Encoder):
             return self
-        tokenizer = load_tokenizer(self.file, context)
+        file = self.file or file_of_model(context, self.model, "tokenizer.json")
+        tokenizer = load_tokenizer(file, context)
         from tokenizers import Padding, Truncation
 
         try:
             compiled = tokenizer.compile()
         except ValueError as error:
-            raise ValueError(f"{self.file} is not a tokenizer.json that can be used: {error}") from error
+            raise ValueError(f"{file} is not a tokenizer.json that can be used: {error}") from error
+        if self.chat:
+            folder = file.rpartition("/")[0] or "."
+            special_tokens = [token.content for token in compiled.added_tokens.values() if token.special]
+            template = ChatTemplate(lambda name: context.find(f"{folder}/{name}"), special_tokens, self.system)
+            encode = partial(compiled.encode, add_special_tokens=False, truncation=None, padding=None)
+            return self.model_copy(update={"file": _Encoder(encode, Aligner(compiled), template)})
         nothing = ("", "") if len(context.given) > 1 else ""
         if self.max_length <= (special := len(compiled.encode(nothing, padding=None, truncation=None))):
-            raise ValueError(f"`max_length` leaves no room for text; {self.file} adds {special} special tokens")
+            raise ValueError(f"`max_length` leaves no room for text; {file} adds {special} special tokens")
         own_padding = tokenizer.padding
         pad_id = (
             own_padding.pad_id if own_padding else compiled.token_to_id("[PAD]") or compiled.token_to_id("<pad>") or 0
@@ -97,6 +121,8 @@ class Tokenize(Op):
         expect(text, TextType, "text")
         if pair is not None:
             expect(pair, TextType, "pair")
+            if self.chat:
+                raise Mismatch("a chat takes one text", "pair")
         count = self.max_length if self.multiple == self.max_length else None
         fields = dict.fromkeys(_FIELDS, TensorType("int64", (1, count))) | {
             "offsets": TensorType("int64", (1, count, 2))
@@ -104,10 +130,16 @@ class Tokenize(Op):
         return Contract(RecordType(fields), self._bytes_for(self._most_characters * (1 if pair is None else 2)))
 
     def cost(self, text: str, pair: str | None = None) -> int:
+        if self.chat and text.isascii():
+            return self._bytes_for(len(self.system or "")) + _BYTES_PER_ASCII_CHARACTER * len(text)
+        if self.chat:
+            return self._bytes_for(len(self.system or "") + len(text))
         return self._bytes_for(sum(min(len(part), self._most_characters) for part in (text, pair or "")))
 
     def run(self, text: str, pair: str | None = None) -> Record:
         assert isinstance(self.file, _Encoder), "the op is not bound"
+        if self.file.template:
+            return _record_of(self.file.encode(self.file.template.render(text)), [])
         whole = (text,) if pair is None else (text, pair)
         starts = tuple(map(self._start_of, whole))
         encoding = self.file.encode(starts[0] if pair is None else starts)
@@ -120,10 +152,7 @@ class Tokenize(Op):
                 f"the text's first {characters} characters hold only {found} tokens, and no more are read; "
                 "remove its long runs of spaces or symbols"
             )
-        fields = {name: np.array([getattr(encoding, field)], np.int64) for name, field in _FIELDS.items()}
-        offsets = np.zeros((*fields["input_ids"].shape, 2), np.int64)
-        offsets[0, :found] = np.reshape(self.file.aligner.offsets(encoding.ids[:found], starts), (found, 2))
-        return Record(fields, offsets=offsets)
+        return _record_of(encoding, self.file.aligner.offsets(encoding.ids[:found], starts))
 
     def _start_of(self, text: str) -> str:
         """Give as much of a text as is read."""
@@ -142,3 +171,11 @@ class Tokenize(Op):
 
     def _bytes_for(self, characters: int) -> int:
         return _BYTES_PER_CALL + _BYTES_PER_CHARACTER * characters + _BYTES_PER_TOKEN * self.max_length
+
+
+def _record_of(encoding: Any, spans: list[Span]) -> Record:
+    """Make the op's value. The tokens that come after those of `spans` get no offsets."""
+    fields = {name: np.array([getattr(encoding, field)], np.int64) for name, field in _FIELDS.items()}
+    offsets = np.zeros((*fields["input_ids"].shape, 2), np.int64)
+    offsets[0, : len(spans)] = np.reshape(spans, (-1, 2))
+    return Record(fields, offsets=offsets)

@@ -16,6 +16,7 @@ from PIL import ImageDraw, ImageFont
 
 from tightrope.nodes.base import Contract, Op, expect
 from tightrope.reports.marks import Mark, Point
+from tightrope.reports.mask_files import StoredMask, tint
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.types import ImageType, TextType, Type
 from tightrope.schemas.units import MiB
@@ -50,14 +51,17 @@ def system_font() -> Path | None:
 class Draw(Op):
     """Draw marks on the image, and save that as a JPEG. As an op, it is counted in the budget like any other.
 
-    `order` is JSON with the `marks` and the `target` file. JSON can carry a file name that is not UTF-8.
+    `order` is JSON with the `marks`, the `masks`, the `mask_file` that holds those, and the `target` file. JSON can
+    carry a file name that is not UTF-8.
     """
 
     font: Path | None = None
 
     def warm(self) -> None:
         blank = Image(np.zeros((32, 32, 3), np.uint8), Frame.of_original(32, 32))
-        self._save(blank, [Mark("a", outline=[(1, 1), (9, 1), (9, 9)], dots=[(4, 4)])], io.BytesIO())
+        picture = pillow.fromarray(blank.pixels)
+        tint(picture, blank.frame, StoredMask(0, "?", 0, 0, 1, 1, "white"), io.BytesIO(b"\1"))
+        self._save(picture, blank.frame, [Mark("a", outline=[(1, 1), (9, 1), (9, 9)], dots=[(4, 4)])], io.BytesIO())
 
     def contract(self, image: Type, order: Type) -> Contract:
         # Pillow keeps four bytes a pixel.
@@ -65,17 +69,21 @@ class Draw(Op):
 
     def run(self, image: Image, order: str) -> str:
         fields = json.loads(order)
+        picture = pillow.fromarray(image.pixels)
+        if fields["masks"]:
+            with Path(fields["mask_file"]).open("rb") as masks:
+                for mask in reversed(fields["masks"]):
+                    tint(picture, image.frame, StoredMask(*mask), masks)
         with Path(fields["target"]).open("wb") as file:
-            self._save(image, [Mark(*mark) for mark in fields["marks"]], file)
+            self._save(picture, image.frame, [Mark(*mark) for mark in fields["marks"]], file)
         return ""
 
-    def _save(self, image: Image, marks: Sequence[Mark], file: IO[bytes]) -> None:
-        picture = pillow.fromarray(image.pixels)
+    def _save(self, picture: pillow.Image, frame: Frame, marks: Sequence[Mark], file: IO[bytes]) -> None:
         pen, size = ImageDraw.Draw(picture), max(11, round(max(picture.size) / 60))
         font, width = load_font(self.font, size), max(2, size // 6)
 
         def placed(points: Sequence[Point]) -> list[Point]:
-            found = image.frame.find(np.array(points, float).reshape(-1, 2)).clip(-_FURTHEST, _FURTHEST)
+            found = frame.find(np.array(points, float).reshape(-1, 2)).clip(-_FURTHEST, _FURTHEST)
             return [(x, y) for x, y in found.tolist()]
 
         def write(mark: Mark, x: float, y: float) -> None:
@@ -88,6 +96,8 @@ class Draw(Op):
         for mark in shapes:
             if outline := placed(mark.outline):
                 pen.line([*outline, *outline[:2]], mark.colour, width, joint="curve")
+            for line in mark.lines:
+                pen.line(placed(line), mark.colour, width)
             for dot in placed(mark.dots):
                 pen.circle(dot, width + 1, mark.colour, "black")
         for mark in shapes:

@@ -18,7 +18,8 @@ from tightrope.loading import load
 from tightrope.nodes.inputs.image import ImageInput
 from tightrope.pipeline import Pipeline
 from tightrope.reports.drawing import Draw, load_font, system_font
-from tightrope.reports.marks import MARKS_BYTES, marks_in
+from tightrope.reports.marks import MARKS_BYTES, marks_in, masks_in
+from tightrope.reports.mask_files import store
 from tightrope.reports.text import printable
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import TightropeError
@@ -39,8 +40,10 @@ class Pictures:
     _painter: Pipeline
     _spool: Path
 
-    def __init__(self, folder: Path, font: Path | None, reader: Reader) -> None:
-        """Refuse now what can be refused. Nothing is created yet."""
+    def __init__(
+        self, folder: Path, font: Path | None, reader: Reader, on_drawn: Callable[[Path], object] | None = None
+    ) -> None:
+        """Refuse now what can be refused. Nothing is created yet. `on_drawn` is given each picture's file."""
         images = [name for name, kind in reader.kinds.items() if isinstance(kind, ImageInput)]
         if not images:
             raise TightropeError("--draw needs a pipeline with an image input")
@@ -52,6 +55,7 @@ class Pictures:
         self.set_aside = font_bytes + MARKS_BYTES
         self._images: dict[ItemId, Path | OSError] = {}  # For the items under way.
         self._undrawn = 0
+        self._on_drawn = on_drawn
 
     def document(self) -> Document:
         """Give the pipeline that draws."""
@@ -118,11 +122,16 @@ class Pictures:
             stem = stem[:-1]
         target = self._new_file(stem if label.frame is None else f"{stem}-{label.frame:06}", number)
         try:
-            order = json.dumps({"target": str(target), "marks": marks_in(outputs)})
-            self._painter.run({"image": image, "order": order})
+            mask_file = self._spool / "masks"
+            with mask_file.open("wb") as file:
+                masks = [store(mask, colour, file) for mask, colour in masks_in(outputs)]
+            order = {"target": str(target), "marks": marks_in(outputs), "masks": masks, "mask_file": str(mask_file)}
+            self._painter.run({"image": image, "order": json.dumps(order)})
         except BaseException:
             target.unlink()
             raise
+        if self._on_drawn:
+            self._on_drawn(target)
 
     def _new_file(self, stem: str, number: int) -> Path:
         """Create a file that did not exist. The item's number settles a clash at once, however many share a name."""
