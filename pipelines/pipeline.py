@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from tightrope.loading import load
@@ -73,7 +73,7 @@ class Pipeline(Submitter):
                 raise
         super().__init__(runtime, loaded, default_stream(loaded.graph, runtime.manager))
         self._view = PipelineView(runtime, loaded)
-        self._close = runtime.close if owns_runtime else partial(runtime.remove, loaded)
+        self._close = runtime.close if owns_runtime else functools.partial(runtime.remove, loaded)
         self._finalizer = _finalizer(self, self._close)
 
     @classmethod
@@ -90,6 +90,11 @@ class Pipeline(Submitter):
     def stateful(self) -> bool:
         """The pipeline has `state`, so an item's answer may depend on the items before it."""
         return bool(self._loaded.graph.states)
+
+    @property
+    def partial(self) -> tuple[str, ...]:
+        """These outputs are given out in pieces by `events`."""
+        return self._loaded.graph.partial
 
     def stream(self) -> Stream:
         """Open a stream, which has a state of its own and runs its items in order.

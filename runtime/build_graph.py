@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tightrope.nodes.base import Context, Op, RequireRoom, any_room
+from tightrope.nodes.ops.generate import Generate
 from tightrope.nodes.registry import input_kind, op_class
 from tightrope.nodes.tensor_files import read_tensor, tensor_file_type
 from tightrope.runtime.checking.check import CheckedGraph, check_document
 from tightrope.runtime.checking.resources import Attempt, BindRequest, Resources
 from tightrope.runtime.graph.steps import Graph
-from tightrope.runtime.models import remote, sources
+from tightrope.runtime.models import generative, remote, sources
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import BudgetError, KeyPath, PipelineError, Problem, TightropeError
 from tightrope.schemas.facts import Source
+from tightrope.schemas.generative import GenerativeSource
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import InitialFile, ModelSpec, NodeSpec
 from tightrope.schemas.validation import keys_of, problems_from
@@ -92,8 +94,13 @@ def _read_resources(document: Document, files: Files, require_room: RequireRoom)
     def attempt(read: Callable[[Finder], T]) -> Attempt[T]:
         return _attempt(files, document.folder, read)
 
-    def source_of(name: str) -> Attempt[Source]:
+    def source_of(name: str) -> Attempt[Source | GenerativeSource]:
+        if name in generating:
+            return attempt(partial(_generative_source, name, spec.models[name], document.folder))
         return attempt(lambda _: files.model(name, spec.models[name], document.folder))
+
+    ops = _ops_of(document, files)
+    generating = _generating_models(document, ops)
 
     return Resources(
         inputs={
@@ -105,9 +112,27 @@ def _read_resources(document: Document, files: Files, require_room: RequireRoom)
             for name, state in spec.state.items()
             if isinstance(state.initial, InitialFile)
         },
-        ops={path: attempt(partial(_make_op, node)) for path, node in _op_nodes(document, spec.nodes, ())},
+        ops=ops,
         includes={path: _read_resources(included, files, require_room) for path, included in document.includes.items()},
     )
+
+
+def _ops_of(document: Document, files: Files) -> dict[KeyPath, Attempt[Op]]:
+    nodes = _op_nodes(document, document.spec.nodes, ())
+    return {path: _attempt(files, document.folder, partial(_make_op, node)) for path, node in nodes}
+
+
+def _generating_models(document: Document, ops: Mapping[KeyPath, Attempt[Op]]) -> set[str]:
+    """Give the models that `generate` nodes name, even those nodes whose other parameters are at fault."""
+    nodes = (node for _, node in _op_nodes(document, document.spec.nodes, ()))
+    names = {str(node.parameters.get("model")) for node in nodes if node.op == "generate"}
+    return names | {made.result.model for made in ops.values() if isinstance(made.result, Generate)}
+
+
+def _generative_source(name: str, spec: ModelSpec, folder: Path, find: Finder) -> GenerativeSource:
+    source = generative.resolve(name, spec, folder)
+    find(str(source.layout_file))
+    return source
 
 
 def _op_nodes(document: Document, nodes: Mapping[str, NodeSpec], block: KeyPath) -> Iterator[tuple[KeyPath, NodeSpec]]:
@@ -116,7 +141,7 @@ def _op_nodes(document: Document, nodes: Mapping[str, NodeSpec], block: KeyPath)
         path = (*block, "nodes", name)
         if path in document.broken or path in document.includes:
             continue
-        if node.for_each is not None:
+        if node.is_block:
             yield from _op_nodes(document, node.nodes, path)
         elif node.op is not None:
             yield path, node
@@ -161,9 +186,17 @@ def documents_in(document: Document) -> Iterator[Document]:
 
 def refresh(document: Document) -> None:
     """Ask the hub again what each reference points to."""
-    paths = (spec.path or "" for part in documents_in(document) for spec in part.spec.models.values())
-    for reference in dict.fromkeys(path for path in paths if path.startswith(remote.HUB)):
-        remote.fetch_model(reference, refresh=True)
+    references = {}
+    for part in documents_in(document):
+        generating = _generating_models(part, _ops_of(part, Files(snapshots=False)))
+        for name, spec in part.spec.models.items():
+            if spec.path and spec.path.startswith(remote.HUB):
+                references[spec.path, name in generating] = name
+    for (reference, generates), name in references.items():
+        if generates:
+            generative.resolve(name, ModelSpec(path=reference), document.folder, refresh=True)
+        else:
+            remote.fetch_model(reference, refresh=True)
 
 
 def signature(model: Any) -> Signature:

@@ -26,7 +26,7 @@ from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.task import Task
 from tightrope.runtime.graph.plan import RuntimePlan
 from tightrope.runtime.graph.ports import Port
-from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, Read, Step, slots_used
+from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, Read, Repeat, Step, slots_used
 from tightrope.runtime.graph.walk import in_every_block, walk, with_body
 from tightrope.runtime.planning.copies import add_copies
 from tightrope.runtime.planning.schedule import free_after_last_use, schedule
@@ -143,8 +143,15 @@ class _Trimmer:
         return tuple(kept)
 
     def _replacements(self, step: Step, *, is_needed: bool) -> list[Step]:
-        if loop := with_body(step):
-            return self._shortened(loop, is_needed=is_needed)
+        outer = with_body(step)
+        if isinstance(outer, Repeat):  # Each turn depends on the one before, so all its steps must run.
+            is_recorded = any(
+                isinstance(inner, Infer) and inner.model in self._recording.models for inner in walk([step])
+            )
+            body = self.trimmed(outer.steps, {read.slot for read in outer.ends})
+            return [replace(outer, steps=body)] if is_needed or is_recorded else []
+        if outer:
+            return self._shortened(outer, is_needed=is_needed)
         replacements: list[Step] = []
         if isinstance(step, Infer) and step.model in self._recording.models:
             ports = self._graph.models[step.model].ports

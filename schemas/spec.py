@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeInt,
     PositiveInt,
     StringConstraints,
@@ -207,8 +208,19 @@ class StateSpec(_Spec):
     """What the stream's next item sees."""
 
 
+class CarrySpec(_Spec):
+    """A value that each turn of a `repeat` block leaves for the next."""
+
+    initial: Annotated[
+        Reference, BeforeValidator(lambda given: {"value": given} if isinstance(given, int | float | list) else given)
+    ]
+    """What the first turn sees: a reference, a number or a list."""
+    next: str
+    """What the following turn sees."""
+
+
 class NodeSpec(_Spec):
-    """An op, whose parameters are the other keys, or a `for_each` block."""
+    """An op, whose parameters are the other keys, or a `for_each` or `repeat` block."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -222,10 +234,35 @@ class NodeSpec(_Spec):
     nodes: dict[Name, NodeSpec] = {}
     keep: str | bool | None = None
     outputs: Outputs | None = None
+    repeat: PositiveInt | None = None
+    """The most turns that the block's nodes are run."""
+    carry: dict[Name, CarrySpec] = {}
+    until: str | bool | None = None
+    """A condition that ends the block. It is tested after each turn."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _leave_parameters_to_the_op(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """An op may have parameters with the names of a `repeat` block's keys."""
+        if not isinstance(given, dict) or given.get("op") is None or "nodes" in given:
+            return validate(given)
+        own = {key: given[key] for key in ("repeat", "carry", "until") if key in given}
+        node = validate({key: value for key, value in given.items() if key not in own})
+        node.parameters.update(own)
+        return node
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return self.model_extra or {}
+        return {} if self.model_extra is None else self.model_extra
+
+    @property
+    def is_block(self) -> bool:
+        return self.for_each is not None or self.repeat is not None
+
+    @property
+    def counter(self) -> str:
+        """A block's nodes know the element, or the number of the turn, by this name."""
+        return "turn" if self.repeat is not None and "element" not in self.model_fields_set else self.element
 
 
 class PipelineSpec(_Spec):
@@ -241,3 +278,7 @@ class PipelineSpec(_Spec):
     nodes: dict[Name, NodeSpec] = Field(min_length=1)
     outputs: Outputs | None = None
     """By default, the last node."""
+    partial: Annotated[
+        tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+    ] = ()
+    """The outputs that are given out as they grow."""

@@ -60,6 +60,6 @@ def _expose(reference: str, nodes: dict[str, NodeSpec], path: KeyPath, includes:
         if where[: len(path) + 1] == (*path, name):
             includes[(*path, twin, *where[len(path) + 1 :])] = deeper
     body = dict(node.nodes)
-    outputs = {rest: _expose(rest, body, (*path, twin, "nodes"), includes, node.element)}
+    outputs = {rest: _expose(rest, body, (*path, twin, "nodes"), includes, next(iter(node.carry), node.counter))}
     nodes[twin] = node.model_copy(update={"nodes": body, "outputs": outputs, "otherwise": None})
     return twin

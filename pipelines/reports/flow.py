@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tightrope.nodes.control_ops import AsImage, Choose, FrameOf, Holds, IsNull, Pack
 from tightrope.nodes.input_kind import InputKind
 from tightrope.runtime.graph.parts import type_at
-from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Step
+from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Repeat, Step
 from tightrope.runtime.graph.walk import StepVisitor
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.types import PhotoType
@@ -31,6 +31,13 @@ class NodeReport:
 def nodes_of(graph: Graph) -> tuple[NodeReport, ...]:
     """Give the boxes for a graph, each after those that it reads."""
     return _NodeCollector(graph).nodes()
+
+
+def turns_of(step: Repeat) -> str:
+    """Say how often a repeat's body runs."""
+    if step.most_turns is None:
+        return "for each token"
+    return f"{'up to ' if step.until else ''}{step.most_turns} turns"
 
 
 class _NodeCollector(StepVisitor):
@@ -71,6 +78,15 @@ class _NodeCollector(StepVisitor):
         self._loop = outer
         reads, kept = self._sources(step.ends[:1]), self._sources(step.ends[1:])
         self._add(NodeReport(step.name, "gather", HOST, "gathers the results", reads, kept, outer), step.writes)
+
+    def visit_repeat(self, step: Repeat) -> None:
+        outer, initial = self._loop, self._sources(carry.initial for carry in step.carries)
+        start = NodeReport(step.name, "loop", HOST, turns_of(step), initial, self._conditions(step), outer)
+        self._loop = self._add(start, [step.turn, *(carry.slot for carry in step.carries)])
+        self.visit_block(step.steps)
+        self._loop = outer
+        reads, until = self._sources([step.result]), self._sources([step.until] if step.until else [])
+        self._add(NodeReport(step.name, "gather", HOST, "gives the last result", reads, until, outer), step.writes)
 
     def _sources(self, reads: Iterable[Read]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(maker for read in reads for maker in self._makers.get(read.slot, ())))

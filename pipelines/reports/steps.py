@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, assert_never
 
+from tightrope.reports.flow import turns_of
 from tightrope.runtime.graph.plan import Need, Plan, RuntimePlan
-from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop
+from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Repeat
 from tightrope.runtime.planning.eviction import Cycle, victim
 from tightrope.schemas.facts import HOST, Segment
 
@@ -72,6 +73,8 @@ def _describe(graph: Graph, need: Need) -> tuple[str, str, str]:
         return "copy", graph.place_of(step.output), f"{graph.types[step.output]}: {step.reason}"
     if isinstance(step, Loop):
         return "loop", HOST, "for each element"
+    if isinstance(step, Repeat):
+        return "loop", HOST, turns_of(step)
     if isinstance(step, Infer):
         placement = graph.placements[step.model]
         if graph.models[step.model].is_lowered:

@@ -17,6 +17,8 @@ from tightrope.runtime.graph.parts import NoSuchPart
 from tightrope.runtime.graph.steps import Call, ModelUse, Read
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, PipelineError, Problem, TightropeError
+from tightrope.schemas.generative import ENCODER, GenerativeSource
+from tightrope.schemas.signature import Signature
 from tightrope.schemas.spec import Constant, Reference
 from tightrope.schemas.types import UNKNOWN, ImageType, TensorType, Type
 from tightrope.schemas.values import type_of
@@ -31,6 +33,8 @@ class Builder:
         self.types: dict[int, Type] = {}
         self.constants: dict[int, Any] = {}
         self.models: dict[str, ModelUse] = {}
+        self.generative: dict[str, GenerativeSource] = {}  # By the name in `models` of its decoder.
+        self.request_slot: int | None = None
         self.open_tensors: set[int] = set()  # Inputs and state, which take their types from the models that read them.
         self.problems: dict[Problem, None] = {}
         self.files: dict[Path, None] = {}  # Those that the pipeline reads, in the order of the steps that need them.
@@ -69,6 +73,17 @@ class Builder:
         made = self.slot(type_of(value))
         self.constants[made.read.slot] = value
         return made
+
+    def request(self) -> Value:
+        """Give the value that all of an item's generations share."""
+        if self.request_slot is None:
+            self.request_slot = self.slot().read.slot
+        return Value(Read(self.request_slot), UNKNOWN)
+
+    def signature(self, model: str) -> Signature:
+        """Give a model's signature as ops see it. That of a model with an encoder is the encoder's."""
+        parts = self.generative[model].parts if model in self.generative else {}
+        return parts.get(ENCODER, self.models[model].source).signature
 
     def narrow(self, value: Value, wanted: TensorType) -> None:
         """Fill in what an input's type leaves open with what a model needs of it."""

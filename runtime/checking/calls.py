@@ -28,7 +28,7 @@ def wires_of(builder: Builder, scope: Scope, wiring: Wiring | None, path: KeyPat
 def call(builder: Builder, scope: Scope, name: str, op: Op, wires: list[Wire]) -> Checking[Value]:
     """Have the op bound, and add the step that calls it."""
     values = [builder.whole(scope, name, wire.binding) for wire in wires]
-    signatures = {own: builder.models[key].source.signature for own, key in scope.models.items() if key}
+    signatures = {own: builder.signature(key) for own, key in scope.models.items() if key}
     upstream = descended(values[0], values).model if values else None
     attempt = yield BindRequest(op, scope.document.folder, signatures, upstream, tuple(value.type for value in values))
     try:
@@ -53,5 +53,7 @@ def infer(
     key = scope.models[model]
     if key is None:
         return builder.slot()
+    if key in builder.generative:
+        raise Fault(f"a `generate` node runs {model!r} in parts; list it again under another name for this", "model")
     takes_nothing = implicit and not builder.models[key].ports
     return wire_model(builder, scope, name, key, [] if takes_nothing else wires)

@@ -14,23 +14,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tightrope.nodes.control_ops import Choose
+from tightrope.nodes.ops.generate import Generate
 from tightrope.nodes.ops.infer import Infer as InferOp
+from tightrope.nodes.stateful import StatefulOp
 from tightrope.runtime.checking.builder import Builder, descended
 from tightrope.runtime.checking.calls import call, infer, wires_of
+from tightrope.runtime.checking.generating import generate, part_name, uses_of
+from tightrope.runtime.checking.names import check_partial, flat_names
+from tightrope.runtime.checking.op_state import call_with_state
 from tightrope.runtime.checking.order import in_order, names_in, names_read
+from tightrope.runtime.checking.repeats import carried_value, close_carry, initial_values
 from tightrope.runtime.checking.resources import Checking, Resources
 from tightrope.runtime.checking.scope import Binding, Fault, Fields, Scope, Value
 from tightrope.runtime.checking.states import OpenState, close_state, open_state
 from tightrope.runtime.checking.wiring import Wire, as_image, by_port
 from tightrope.runtime.graph.ports import ports_of
-from tightrope.runtime.graph.steps import Call, Graph, Loop, ModelUse, State, Step
+from tightrope.runtime.graph.steps import Call, Graph, Loop, ModelUse, Repeat, State, Step
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import KeyPath, PipelineError, did_you_mean, nearest
+from tightrope.schemas.generative import DECODER, GenerativeSource
 from tightrope.schemas.spec import InitialModel, NodeSpec, Reference
-from tightrope.schemas.types import UNKNOWN, ListType, PhotoType, TensorType, Type, either
+from tightrope.schemas.types import UNKNOWN, ListType, NumberType, PhotoType, TensorType, Type, either
 
-# The keys that only a `for_each` block has, by the name of their field in NodeSpec.
-_BLOCK_KEYS = {"element": "as", "nodes": "nodes", "keep": "keep", "outputs": "outputs"}
+# The keys that only blocks have, by the name of their field in NodeSpec.
+_BLOCK_KEYS = {"element": "as", "nodes": "nodes", "outputs": "outputs"}
+_LOOP_KEYS = {"for_each": "for_each", "keep": "keep", **_BLOCK_KEYS}
+_REPEAT_KEYS = {"repeat": "repeat", "carry": "carry", "until": "until", **_BLOCK_KEYS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +70,13 @@ class _Checker:
             value = builder.slot(kinds[name].declared_type() if name in kinds else UNKNOWN)
             input_values[name] = replace(value, where=document.locate(("inputs", name)))
             builder.open_tensors.add(value.read.slot)
-        results = yield from self._pipeline(scope, dict(input_values))
-        outputs = {name: builder.whole(scope, name, binding).read for name, binding in results.fields.items()}
+        names: dict[str, Binding] = dict(input_values)  # The nodes and states are added to it.
+        results = yield from self._pipeline(scope, names)
+        values = {name: builder.whole(scope, name, binding) for name, binding in results.fields.items()}
+        outputs = {name: value.read for name, value in values.items()}
+        for name in document.spec.partial:
+            with builder.reporting(document, ("partial",)):
+                check_partial(name, values)
         if builder.problems:
             raise PipelineError(*builder.problems)
 
@@ -75,6 +89,8 @@ class _Checker:
             input_steps.append(Call(name=name, op=kind, args=(given.read,), output=value.read.slot, takes_null=True))
         all_steps, states = (*input_steps, *steps), tuple(self._states)
         graph = Graph(all_steps, inputs, outputs, builder.constants, states, builder.types, builder.models)
+        partial = tuple(dict.fromkeys(document.spec.partial))
+        graph = replace(graph, names=dict(flat_names(names)), partial=partial, request=builder.request_slot)
         return CheckedGraph(graph, tuple(builder.files))
 
     def _models(self, scope: Scope) -> dict[str, str | None]:
@@ -84,10 +100,17 @@ class _Checker:
         for name, attempt in scope.resources.models.items():
             with builder.reporting(document, ("models", name)):
                 spec, source = document.spec.models[name], builder.use(attempt)
-                use = ModelUse(spec, source, ports_of(spec, source.signature), folder=document.folder)
+                if isinstance(source, GenerativeSource):
+                    parts = uses_of(spec, source, document.folder)
+                    use = parts[DECODER]
+                else:
+                    use = ModelUse(spec, source, ports_of(spec, source.signature), folder=document.folder)
                 key = name if builder.models.get(name, use) == use else scope.prefix + name
                 builder.models[key] = use
                 names[name] = key
+                if isinstance(source, GenerativeSource):
+                    builder.generative[key] = source
+                    builder.models |= {part_name(key, part): own for part, own in parts.items()}
         return names
 
     def _pipeline(self, outer: Scope, inputs: dict[str, Binding]) -> Checking[Fields]:
@@ -128,7 +151,7 @@ class _Checker:
         reads = {name: _names_read_by_state(document, name) for name in states}
         for name, node in nodes.items():
             reads[name] = names_read(node)
-            if node.wiring is None and node.for_each is None:
+            if node.wiring is None and not node.is_block:
                 reads[name] |= names_in(above[name])
         order, cycles = in_order(reads)
         paths = {name: (*path, name) if name in nodes else ("state", name) for name in reads}
@@ -176,10 +199,13 @@ class _Checker:
         """Check what a node does: a loop, an included pipeline, a model or an op."""
         if node.for_each is not None:
             return (yield from self._loop(scope, name, node, path))
+        if node.repeat is not None:
+            return (yield from self._repeat(scope, name, node, path))
         if node.op is None:
-            is_misspelt = any(nearest(key, ("op", "for_each")) for key in node.parameters)
-            raise Fault(f"a node needs `op` or `for_each`{'; check the spelling' if is_misspelt else ''}")
-        for field, key in _BLOCK_KEYS.items():
+            is_misspelt = any(nearest(key, ("op", "for_each", "repeat")) for key in node.parameters)
+            hint = "; check the spelling" if is_misspelt else ""
+            raise Fault(f"a node needs `op` or `for_each` or `repeat`{hint}")
+        for field, key in {"keep": "keep", **_BLOCK_KEYS}.items():
             if field in node.model_fields_set:
                 raise Fault(f"`{key}` belongs to a `for_each` block, not to an op", key)
         builder = self._builder
@@ -191,6 +217,10 @@ class _Checker:
             return infer(builder, scope, name, op.model, wires, implicit=node.wiring is None)
         if node.wiring is None and above is None:
             raise Fault("the pipeline has several inputs, so its first node needs `in`")
+        if isinstance(op, Generate):
+            return generate(builder, scope, name, op, wires)
+        if isinstance(op, StatefulOp):
+            return (yield from call_with_state(builder, scope, name, op, wires, self._states))
         return (yield from call(builder, scope, name, op, wires))
 
     def _include(self, scope: Scope, name: str, path: KeyPath, wires: list[Wire]) -> Checking[Fields]:
@@ -209,9 +239,7 @@ class _Checker:
 
     def _loop(self, scope: Scope, name: str, node: NodeSpec, path: KeyPath) -> Checking[Value]:
         builder, document = self._builder, scope.document
-        for key in _keys_unknown_to_a_loop(node):
-            hint = did_you_mean(key, ("for_each", "when", "else", *_BLOCK_KEYS.values()))
-            builder.report(document, (*path, key), f"a `for_each` block has no key {key!r}{hint}")
+        self._report_unknown_keys(document, path, node, "for_each", _LOOP_KEYS)
         over = builder.whole(scope, name, builder.binding_at(scope, node.for_each or "", (*path, "for_each")))
         listed = _as_list(over.type)
         if listed is None:
@@ -225,9 +253,7 @@ class _Checker:
             raise Fault(f"the name {node.element!r} is taken by the element; choose another", "nodes", node.element)
         yield from self._block(inner, node.nodes, (*path, "nodes"), node.element)
         keep = None if node.keep is None else builder.condition(inner, name, node.keep, "keep").read.slot
-        last = names[next(reversed(node.nodes), node.element)]
-        gathered = self._fields(inner, node.outputs, (*path, "outputs")) if node.outputs else last
-        result = builder.whole(inner, name, gathered)
+        result = self._result(inner, name, node, path, node.element)
         made = builder.slot(ListType(result.type, listed.most))
         scope.steps.append(
             Loop(
@@ -243,19 +269,65 @@ class _Checker:
         )
         return descended(made, [over])
 
+    def _repeat(self, scope: Scope, name: str, node: NodeSpec, path: KeyPath) -> Checking[Value]:
+        builder, document = self._builder, scope.document
+        self._report_unknown_keys(document, path, node, "repeat", _REPEAT_KEYS)
+        if not node.nodes:
+            raise Fault("a `repeat` block needs `nodes`")
+        for section, keys in (("carry", node.carry), ("nodes", node.nodes)):
+            if node.counter in keys:
+                raise Fault(f"the name {node.counter!r} is taken by the turn; choose another", section, node.counter)
+        if taken := [key for key in node.nodes if key in node.carry]:
+            raise Fault(f"the name {taken[0]!r} is taken by a carried value; choose another", "nodes", taken[0])
+        initial = initial_values(builder, scope, name, node, path)
+        current = {key: carried_value(builder, value) for key, value in initial.items()}
+        turn = builder.slot(NumberType())
+        names = scope.names.new_child({node.counter: turn, **current})
+        inner = replace(scope, names=names, steps=[], prefix=f"{name}/", guards=(), in_loop=True)
+        first_input = next(iter(node.carry), node.counter)
+        yield from self._block(inner, node.nodes, (*path, "nodes"), first_input)
+        carries = []
+        for key, carry in node.carry.items():
+            with builder.reporting(document, (*path, "carry", key)):
+                carries.append(close_carry(builder, inner, name, key, carry.next, initial[key], current[key]))
+        until = None if node.until is None else builder.condition(inner, name, node.until, "until").read
+        result = self._result(inner, name, node, path, first_input)
+        made = builder.slot(result.type)
+        scope.steps.append(
+            Repeat(
+                name=name,
+                guards=scope.guards,
+                most_turns=node.repeat,
+                turn=turn.read.slot,
+                carries=tuple(carries),
+                steps=tuple(inner.steps),
+                until=until,
+                result=result.read,
+                output=made.read.slot,
+            )
+        )
+        # Only an image from outside the block is still there afterwards.
+        return descended(replace(made, model=result.model), list(initial.values()))
+
+    def _result(self, inner: Scope, name: str, node: NodeSpec, path: KeyPath, if_empty: str) -> Value:
+        """Give the value of one pass through a block: its `outputs`, or else its last node."""
+        last = inner.names[next(reversed(node.nodes), if_empty)]
+        gathered = self._fields(inner, node.outputs, (*path, "outputs")) if node.outputs else last
+        return self._builder.whole(inner, name, gathered)
+
+    def _report_unknown_keys(
+        self, document: Document, path: KeyPath, node: NodeSpec, kind: str, known: Mapping[str, str]
+    ) -> None:
+        others = {"op": "op", "wiring": "in", **_LOOP_KEYS, **_REPEAT_KEYS}
+        misplaced = [key for field, key in others.items() if field not in known and getattr(node, field)]
+        for key in (*node.parameters, *misplaced):
+            hint = did_you_mean(key, ("when", "else", *known.values()))
+            self._builder.report(document, (*path, key), f"a `{kind}` block has no key {key!r}{hint}")
+
 
 def _names_read_by_state(document: Document, name: str) -> set[str]:
     initial = document.spec.state[name].initial
     return names_in(initial.wiring) if isinstance(initial, InitialModel) else set()
-
-
-def _keys_unknown_to_a_loop(node: NodeSpec) -> list[str]:
-    keys = list(node.parameters)
-    if node.op:
-        keys.append("op")
-    if node.wiring:
-        keys.append("in")
-    return keys
 
 
 def _as_list(given: Type) -> ListType | None:

@@ -33,9 +33,14 @@ def _in_condition(condition: str | bool | None) -> list[Reference]:
 
 def names_read(node: NodeSpec) -> set[str]:
     """The names outside the node that it mentions."""
-    inner = names_in(node.outputs, _in_condition(node.keep)).union(*map(names_read, node.nodes.values()))
+    carries = node.carry.values()
+    ends = names_in(
+        node.outputs, _in_condition(node.keep), _in_condition(node.until), *(carry.next for carry in carries)
+    )
+    inner = ends.union(*map(names_read, node.nodes.values()))
     outer = names_in(node.wiring, node.otherwise, node.for_each, _in_condition(node.when))
-    return outer | (inner - {node.element, *node.nodes})
+    outer |= names_in(*(carry.initial for carry in carries))
+    return outer | (inner - {node.counter, *node.carry, *node.nodes})
 
 
 def in_order(reads: Mapping[str, set[str]]) -> tuple[list[str], list[list[str]]]:

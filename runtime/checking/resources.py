@@ -11,6 +11,7 @@ from tightrope.nodes.base import Op
 from tightrope.nodes.input_kind import InputKind
 from tightrope.schemas.errors import KeyPath
 from tightrope.schemas.facts import Source
+from tightrope.schemas.generative import GenerativeSource
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.types import Type
 from tightrope.schemas.values import Array
@@ -31,7 +32,7 @@ class Resources:
     """All that one document names outside itself. What the document lists as `broken` is left out."""
 
     inputs: Mapping[str, InputKind]
-    models: Mapping[str, Attempt[Source]]
+    models: Mapping[str, Attempt[Source | GenerativeSource]]
     state_files: Mapping[str, Attempt[Array]]
     ops: Mapping[KeyPath, Attempt[Op]]  # By the node's key path. They are not bound yet.
     includes: Mapping[KeyPath, Resources]

@@ -62,7 +62,9 @@ def _initial_from_model(builder: Builder, scope: Scope, key: str, initial: Initi
 def open_state(builder: Builder, scope: Scope, key: str) -> OpenState:
     """Add the steps that choose between what the stream kept under `key` and the initial value."""
     if scope.in_loop:
-        raise Fault("a pipeline with state cannot be included in a `for_each`, whose elements have no order in time")
+        raise Fault(
+            "a pipeline with state cannot be included in a `for_each` or `repeat` block; put it before the block"
+        )
     name, spec = scope.prefix + key, scope.document.spec.state[key]
     kept = builder.slot()
     is_first = builder.call(replace(scope, guards=()), name, IsNull(), [kept], takes_null=True)

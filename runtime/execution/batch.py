@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tightrope.nodes.generation.cache import Cache
 from tightrope.runtime.execution.rows import Row
 from tightrope.runtime.memory.claim import Claim, Shortage
 from tightrope.runtime.memory.pages import Pages, copy_into, deserves_pages, pages_of
@@ -37,7 +38,9 @@ class Batch:
         "_claim",
         "_reserved",
         "_sizes",
+        "cache",
         "estimate",
+        "in_place",
         "input_bytes",
         "is_open",
         "slices",
@@ -52,6 +55,8 @@ class Batch:
         self.tensors: dict[str, Any] = {}
         self.is_open = True
         self.uses_pages = False  # The next outputs wait for a later segment, so large ones go outside the heap.
+        self.cache: Cache | None = None  # It is set for a decoder, and is counted as a value of the row.
+        self.in_place: Mapping[int, str] = {}  # The cache's tensors that the next outputs overwrite, by their index.
         self._claim = claim
         self._sizes: dict[str, int] = {}  # Of the tensors that it made, and so must release.
         self._reserved = 0  # For tensors that are yet to come.
@@ -69,7 +74,11 @@ class Batch:
 
     def store(self, names: Sequence[str], tensors: Sequence[Any]) -> None:
         self.drop(names)
-        sizes = [size_of(tensor) for tensor in tensors]
+        if self.cache is not None and self.in_place:
+            tensors = list(tensors)
+            for index, past in self.in_place.items():
+                tensors[index] = self.cache.put(past, tensors[index])
+        sizes = [0 if index in self.in_place else size_of(tensor) for index, tensor in enumerate(tensors)]
         self.reserve(sum(sizes))
         self.tensors.update(zip(names, tensors, strict=True))
         self._sizes.update(zip(names, sizes, strict=True))
@@ -102,6 +111,17 @@ class Batch:
             raise OutputsMustWait(nbytes) from None
 
     def copy_out(self, arrays: Sequence[Array]) -> list[Array]:
+        cache, in_place = self.cache, self.in_place
+        if cache is None or not in_place:
+            return self._copies_of(arrays)
+        # The others come first: if they must wait for room, the segment runs again and needs its past unchanged.
+        others = iter(self._copies_of([array for index, array in enumerate(arrays) if index not in in_place]))
+        return [
+            cache.put(in_place[index], array) if index in in_place else next(others)
+            for index, array in enumerate(arrays)
+        ]
+
+    def _copies_of(self, arrays: Sequence[Array]) -> list[Array]:
         nbytes = sum(map(size_of, arrays))
         pages: dict[int, Pages | None] = {}  # By the index of each array that gets pages of its own.
         for index, array in enumerate(arrays):
@@ -115,6 +135,10 @@ class Batch:
         return [
             copy_into(pages[index], array) if index in pages else array.copy() for index, array in enumerate(arrays)
         ]
+
+    def urgency(self) -> tuple[int, int]:
+        task = self.slices[0].row.task
+        return task.priority, task.rank[1]
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
         def stop_if_unwanted() -> None:

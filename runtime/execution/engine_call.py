@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tightrope.runtime.backends.base import WorkExceeded
+from tightrope.runtime.backends.base import Model, WorkExceeded
+from tightrope.runtime.backends.in_place import InPlaceModel
 from tightrope.runtime.execution.batch import Batch, OutputsMustWait
 from tightrope.runtime.execution.window import Window
 from tightrope.runtime.memory.claim import Claim, Shortage
@@ -51,7 +52,7 @@ class EngineCall:
                 output_bytes = 0
                 try:
                     if not weights.model.must_open:
-                        outputs = weights.model.run_segment(segment, inputs, batch)
+                        outputs = _run_once(weights.model, segment, inputs, batch)
                         if estimate < work <= _MOST_CORRECTION * estimate:
                             learned[bucket] = min(work, share)
                         return outputs
@@ -96,6 +97,13 @@ class EngineCall:
         self._block.leave(share)
         largest = self._window.largest_work
         largest[self._block] = max(largest.get(self._block, 0), share)
+
+
+def _run_once(model: Model, segment: Segment, inputs: Sequence[Any], batch: Batch) -> Sequence[Any]:
+    if batch.in_place and batch.cache is not None and batch.cache.is_full_length and isinstance(model, InPlaceModel):
+        positions = {name: position for position, name in enumerate(segment.inputs)}
+        return model.run_in_place(inputs, batch, {index: positions[past] for index, past in batch.in_place.items()})
+    return model.run_segment(segment, inputs, batch)
 
 
 def _size_bucket(nbytes: int) -> int:

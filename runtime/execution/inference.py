@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from tightrope.nodes.generation.cache import Cache
 from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime.execution import joining
 from tightrope.runtime.execution.batch import Batch, RowSlice
@@ -64,7 +65,11 @@ class Inference:
         """Give the row's inputs as the model takes them, and fill in their `types`. None means that the row is out."""
         try:
             inputs = {}
+            cache = self._cache_of(row)
             for name, read in self._step.inputs.items():
+                if cache is not None and self._step.cache and read.slot == self._step.cache.slot:
+                    inputs[name] = cache[name]  # It was made for this model, and checking it would slow each token.
+                    continue
                 value = row.get(read)
                 if value is None:
                     return None
@@ -76,11 +81,15 @@ class Inference:
             return None
         return inputs
 
+    def _cache_of(self, row: Row) -> Cache | None:
+        return row.values.get(self._step.cache.slot) if self._step.cache else None
+
     def _checked(self, name: str, value: Any) -> tuple[Any, Type]:
         port, accepted = self._use.ports[name], self._window.bound.accepted
         is_ready = value.flags.c_contiguous if isinstance(value, np.ndarray) else isinstance(value, Typed)
         if not is_ready or not isinstance(kind := type_of(value), TensorType):
-            value = as_tensor(value, port.type.dtype)
+            is_lone_number = isinstance(value, int | float) and port.type.shape == (1,)
+            value = as_tensor([value] if is_lone_number else value, port.type.dtype)
             kind = type_of(value)
         key = (self._step.model, name, kind)
         if key not in accepted:
@@ -104,9 +113,17 @@ class Inference:
         if inputs is None:
             return None
         input_bytes = sum(map(size_of, inputs.values()))
-        batch = Batch((RowSlice(row, {}),), self._tensor_claim, self._estimate(types), input_bytes)
-        batch.tensors = inputs
+        cache = self._cache_of(row)
+        estimate = self._estimate(types) if cache is None else self._estimate_of_turn(cache, inputs, input_bytes)
+        batch = Batch((RowSlice(row, {}),), self._tensor_claim, estimate, input_bytes)
+        batch.tensors, batch.cache = inputs, cache
         return batch
+
+    def _estimate_of_turn(self, cache: Cache, inputs: Mapping[str, Any], input_bytes: int) -> RunSizes:
+        """Take every turn to be the largest that was planned for. Only a longer past that is copied takes more."""
+        if cache.is_full_length or input_bytes <= self._facts.probe_bytes:
+            return self._window.bound.planned_run(self._step)
+        return self._estimate({name: type_of(value) for name, value in inputs.items()})
 
     def _joined_batches(self, fed: Sequence[tuple[Row, dict[str, Any]]], most: int) -> list[Batch]:
         batches = []
@@ -141,6 +158,7 @@ class Inference:
                 if window.pipeline.reads_ahead:
                     self._read_ahead(position)
                 for batch in wanted:
+                    batch.in_place = route.in_place[index]
                     self._advance(batch, index, weights, route.done_with[index])
             finally:
                 self._claim.unpin(weights)
@@ -204,6 +222,10 @@ class Inference:
 
     def _deliver(self, batch: Batch) -> None:
         """Put the model's outputs into the slots of the batch's rows."""
+        if self._step.cache and batch.cache is not None:
+            for past, present in self._step.cache.present.items():
+                tensor = batch.tensors[present]
+                batch.cache.put(past, tensor if isinstance(tensor, np.ndarray) else self._moved(tensor, to_host=True))
         for name, slot in self._step.outputs.items():
             output = batch.tensors[name]
             if self._use.spec.batch:

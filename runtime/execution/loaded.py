@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 
+from tightrope.runtime.execution.partial import followers_of
 from tightrope.runtime.execution.stats import Stats
+from tightrope.runtime.graph.caches import outputs_in_place
 from tightrope.runtime.graph.plan import Plan, RuntimePlan
-from tightrope.runtime.graph.steps import BackendKey, Graph, Infer
-from tightrope.runtime.graph.walk import Phase, blocks, phases
+from tightrope.runtime.graph.steps import BackendKey, Call, Graph, Infer, Loop, Repeat, Step
+from tightrope.runtime.graph.walk import Phase, blocks, phases, with_body
 from tightrope.runtime.memory.manager import MemoryManager
 from tightrope.runtime.memory.weights import Weights
 from tightrope.runtime.planning.eviction import Cycle
@@ -46,16 +48,31 @@ class SegmentRoute:
     position: int  # Of its first segment, in the cycle.
     done_with: tuple[tuple[str, ...], ...]  # For each segment, the tensors that no later one reads.
     inputs_end: int | None  # The segment after which the step's own inputs can go, if that is not the only one.
+    in_place: tuple[Mapping[int, str], ...]  # For each segment, the outputs that go straight into a cache.
 
 
 def _route(graph: Graph, step: Infer, position: int) -> SegmentRoute:
     segments = graph.facts[step.model].segments
     last_read = {name: index for index, segment in enumerate(segments) for name in segment.inputs}
+    outputs = {*step.outputs, *(step.cache.present.values() if step.cache else ())}
     done_with = tuple(
-        tuple(name for name in segment.inputs if last_read[name] == index and name not in step.outputs)
+        tuple(name for name in segment.inputs if last_read[name] == index and name not in outputs)
         for index, segment in enumerate(segments)
     )
-    return SegmentRoute(position, done_with, last_reader_of_inputs(graph, step) if len(segments) > 1 else None)
+    inputs_end = last_reader_of_inputs(graph, step) if len(segments) > 1 else None
+    return SegmentRoute(position, done_with, inputs_end, outputs_in_place(graph, step))
+
+
+def _runs_of_models(steps: Sequence[Step]) -> Iterator[Infer]:
+    """Give the infer steps in order. A repeat's come twice, so that eviction sees that they are needed again first."""
+    for step in steps:
+        if isinstance(step, Infer):
+            yield step
+        elif outer := with_body(step):
+            inner = list(_runs_of_models(outer.steps))
+            yield from inner
+            if isinstance(outer, Repeat):
+                yield from {id(run): run for run in inner}.values()
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +87,7 @@ class BoundPlan:
     all_thread_sessions: SessionSet  # For a window that has them all. It may be the same set.
     phases: Mapping[int, tuple[Phase, ...]]  # By the id of each block of steps.
     routes: Mapping[int, SegmentRoute]  # By the id of each infer step.
+    followers: Mapping[int, tuple[Call | Loop, ...]]  # By the slot of each value that grows towards a partial output.
     run_sizes: dict[tuple[object, ...], RunSizes] = field(default_factory=dict)  # By model and input types.
     learned_work: dict[tuple[str, int], int] = field(default_factory=dict)  # Where the estimate fell short.
     accepted: set[tuple[object, ...]] = field(default_factory=set)  # Input types that a model is known to take.
@@ -77,6 +95,13 @@ class BoundPlan:
     @property
     def session_sets(self) -> tuple[SessionSet, SessionSet]:
         return self.lane_sessions, self.all_thread_sessions
+
+    def planned_run(self, step: Infer) -> RunSizes:
+        """Give the sizes of the step's run on the inputs that the plan was made for."""
+        if (id(step),) not in self.run_sizes:
+            inputs = self.plan.sizes.model_inputs[step.writes[0]]
+            self.run_sizes[(id(step),)] = self.plan.graph.facts[step.model].sizes_for(inputs)
+        return self.run_sizes[(id(step),)]
 
     def all_weights(self) -> set[Weights]:
         return {weights for sessions in self.session_sets for model in sessions.weights.values() for weights in model}
@@ -127,27 +152,29 @@ class LoadedPipeline:
         if whole.has_all_thread_sessions:
             all_thread_sessions = self._sessions(plan, whole, memory, graph.threads)
         routes: dict[int, SegmentRoute] = {}
-        for position, need in enumerate(need for need in plan.needs if need.segment):
-            if isinstance(need.step, Infer) and id(need.step) not in routes:
-                routes[id(need.step)] = _route(graph, need.step, position)
+        position = 0
+        for step in _runs_of_models(graph.steps):
+            if id(step) not in routes:
+                routes[id(step)] = _route(graph, step, position)
+            position += len(graph.facts[step.model].segments)
         all_phases = {id(steps): tuple(phases(steps)) for steps in blocks(graph.steps)}
         backends = tuple(dict.fromkeys(placement.backend for placement in graph.placements.values()))
-        self.bound = BoundPlan(plan, whole, lanes, backends, lane_sessions, all_thread_sessions, all_phases, routes)
+        self.bound = BoundPlan(
+            plan, whole, lanes, backends, lane_sessions, all_thread_sessions, all_phases, routes, followers_of(graph)
+        )
         self.window_size = min(plan.batch_sizes.window, max(map(graph.batch_limit, graph.facts), default=1))
         self._windows_run = 0
 
     def _sessions(self, plan: Plan, whole: RuntimePlan, memory: MemoryManager, threads: int) -> SessionSet:
         graph = plan.graph
         weights: dict[str, list[Weights]] = {}
-        by_segment: dict[tuple[str, str], Weights] = {}
         staying: dict[str, frozenset[Weights]] = dict.fromkeys(whole.resident, frozenset())
         for model, facts in graph.facts.items():
             on_unload = partial(self._note_unload, model, is_counted=not graph.models[model].is_lowered)
             weights[model] = [memory.weights_for(graph, model, part, threads, on_unload) for part in facts.segments]
-            by_segment |= {(model, part.key): used for part, used in zip(facts.segments, weights[model], strict=True)}
             if (place := graph.placements[model].place) in staying:
                 staying[place] |= frozenset(weights[model])
-        uses = [by_segment[need.model, need.segment.key] for need in plan.needs if need.model and need.segment]
+        uses = [used for step in _runs_of_models(graph.steps) for used in weights[step.model]]
         return SessionSet(weights, staying, Cycle(uses))
 
     def _note_unload(self, model: str, *, is_counted: bool) -> None:
@@ -201,6 +228,11 @@ class LoadedPipeline:
         """Add to the counts of items. The caller holds the pool's lock."""
         self._stats.items += finished
         self._stats.failed += failed
+
+    def count_dropped(self) -> None:
+        """Count a frame of a live source that never ran."""
+        with self._lock:
+            self._stats.dropped += 1
 
     def stats(self) -> Stats:
         with self._lock:

@@ -34,9 +34,12 @@ class TaskQueue:
     def length(self, pipeline: LoadedPipeline) -> int:
         return self._lengths[pipeline]
 
+    def rank_now(self, task: Task) -> tuple[float, int]:
+        """Give the place of a task that arrives now. All age at one rate, so their order never changes."""
+        return time.monotonic() / SECONDS_PER_LEVEL - task.priority, next(self._arrivals)
+
     def put(self, task: Task) -> None:
-        # All tasks age at one rate, so their order never changes and a heap can hold it.
-        task.rank = (time.monotonic() / SECONDS_PER_LEVEL - task.priority, next(self._arrivals))
+        task.rank = self.rank_now(task)
         if task.stream and task.stream.is_busy:
             task.stream.waiting[task] = None
             return

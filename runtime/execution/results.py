@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.runtime.execution.rows import Row
+from tightrope.runtime.execution.rows import Row, value_at
 from tightrope.runtime.execution.task import StreamState
 from tightrope.runtime.execution.window import Window
-from tightrope.runtime.graph.steps import State
+from tightrope.runtime.graph.steps import Named, Read, State
 from tightrope.runtime.memory.claim import Shortage
 from tightrope.schemas.device_tensor import DeviceTensor
 from tightrope.schemas.errors import InputError
@@ -24,7 +24,10 @@ def conclude(window: Window, row: Row) -> None:
     """Give a row's task its outputs. Whatever outlives the window moves from its claim into a reservation."""
     graph, task = window.graph, row.task
     state = _next_state(window, row) if graph.states else None
-    outputs = {name: _exported(row.get(read)) for name, read in graph.outputs.items()}
+    if row.selection:
+        outputs = {name: _selected(window, row, named) for name, named in row.selection.outputs.items()}
+    else:
+        outputs = {name: _exported(row.get(read)) for name, read in graph.outputs.items()}
     for name in task.on_device:
         key, read = graph.device_outputs[name]
         if (tensor := row.get(read)) is not None:
@@ -38,6 +41,29 @@ def conclude(window: Window, row: Row) -> None:
     if state and task.stream:
         _keep_state(window, task.stream, state)
     task.outputs = outputs
+
+
+def send_partial(window: Window, row: Row) -> None:
+    """Give out whatever is new in the partial outputs that the row's task wants."""
+    graph, task = window.graph, row.task
+    for name in graph.partial:
+        is_wanted = not row.selection or name in row.selection.outputs
+        try:
+            if task.sender and task.is_live and is_wanted and (value := row.get(graph.outputs[name])) is not None:
+                task.sender.send(name, value, _exported)
+        except Exception as error:
+            window.fail(task, f"giving out {name}", error)
+
+
+def _selected(window: Window, row: Row, named: Named) -> Any:
+    """Give a value that the item asked for by name, from whichever place it is in."""
+    if not isinstance(named, Read):
+        return Record({name: _selected(window, row, field) for name, field in named.items()})
+    value = row.values.get(named.slot)
+    if value is not None and row.selection and (key := row.selection.devices.get(named.slot)):
+        window.claims[HOST].reserve(size_of(value))
+        value = window.memory.work_blocks[key].backend.download(value)
+    return _exported(value_at({named.slot: value}, named))
 
 
 def _next_state(window: Window, row: Row) -> dict[int, Any]:

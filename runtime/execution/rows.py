@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tightrope.runtime.execution.selection import Selection
 from tightrope.runtime.execution.task import Task
-from tightrope.runtime.graph.steps import Read
+from tightrope.runtime.graph.steps import Read, Step
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.values import type_of
 
@@ -16,9 +17,11 @@ from tightrope.schemas.values import type_of
 class Row:
     """The values of one item or element, by slot."""
 
-    __slots__ = ("sizes", "task", "values")
+    __slots__ = ("elements_run", "selection", "sizes", "task", "values")
 
-    def __init__(self, task: Task, values: dict[int, Any]) -> None:
+    def __init__(self, task: Task, values: dict[int, Any], selection: Selection | None = None) -> None:
+        self.selection = selection  # Only the row of the item itself has one.
+        self.elements_run: dict[int, int] = {}  # By a loop's output.
         self.task = task
         self.values = values
         self.sizes: dict[int, int] = {}  # Of the values that this row made, and so must release.
@@ -26,6 +29,10 @@ class Row:
     def passes(self, guards: Sequence[int]) -> bool:
         """Say whether the row takes part in a step with these guards."""
         return self.task.is_live and (not guards or all(map(self.values.get, guards)))
+
+    def takes_part_in(self, step: Step) -> bool:
+        """Say whether the row passes the step's guards, and its item needs the step."""
+        return self.passes(step.guards) and not (self.selection and step.writes[0] in self.selection.skipped)
 
     def get(self, read: Read) -> Any:
         return value_at(self.values, read)

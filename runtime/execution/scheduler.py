@@ -2,6 +2,8 @@
 
 A window whose op has not returned for a while has *stalled*. If another pipeline is waiting, a stalled window keeps
 only the memory that it holds and no longer counts as a lane, so that one stuck Python call stops only its own pipeline.
+
+A window that runs turn after turn is *suspended* between two of them if others are waiting, and queues behind those.
 """
 
 from __future__ import annotations
@@ -12,10 +14,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 
-from tightrope.runtime.execution.loaded import BoundPlan, LoadedPipeline
+from tightrope.runtime.execution.loaded import BoundPlan, LoadedPipeline, SessionSet
 from tightrope.runtime.execution.queue import TaskQueue
 from tightrope.runtime.execution.steps import run_window
 from tightrope.runtime.execution.task import Task
+from tightrope.runtime.execution.turns import SuspendedWindows, suspend
 from tightrope.runtime.execution.window import Window
 from tightrope.runtime.memory.claim import Claim
 from tightrope.runtime.memory.manager import MemoryManager
@@ -26,8 +29,14 @@ from tightrope.schemas.units import format_size
 
 _STALL_SECONDS = 1.0
 _WATCH_SECONDS = 0.25
+_LEAST_LANE_SECONDS = 0.05  # Changing places after every quick turn would cost more than the turns do.
 
 _this_thread = threading.local()
+
+
+def _follows(task: Task, begun: Task) -> bool:
+    """Say whether the task comes later in a `map`. Its results are read in order, so taking turns gains nothing."""
+    return task.is_bulk and begun.is_bulk and task.pipeline is begun.pipeline and task.serial > begun.serial
 
 
 class Scheduler:
@@ -41,6 +50,7 @@ class Scheduler:
         self._most_pending = most_pending
         self._most_pending_bytes = most_pending_bytes
         self._queue = TaskQueue()
+        self._suspended = SuspendedWindows()
         self._running: list[Window] = []
         self._stalled = 0  # How many of the running windows have stalled.
         self._threads: list[threading.Thread] = []
@@ -75,7 +85,7 @@ class Scheduler:
     def run_here(self, task: Task) -> bool:
         """Run a task on the caller's thread if it could start at once, and say whether it did."""
         with self._mutex:
-            if self._queue or (task.stream and task.stream.is_busy):
+            if self._queue or self._suspended or (task.stream and task.stream.is_busy):
                 return False
             if not self._has_free_lane() or self._must_be_passed(task) or not self._has_room_for(task):
                 return False
@@ -110,12 +120,12 @@ class Scheduler:
         """Cancel all of a pipeline's work, and wait until its windows have ended."""
         with self._mutex:
             pipeline.is_closed = True
-            for window in self._running:
+            for window in (*self._running, *self._suspended.windows()):
                 if window.pipeline is pipeline:
                     for task in window.tasks:
                         task.cancel()
             dropped = list(self._queue.drain(pipeline))
-            self._changed.wait_for(lambda: not pipeline.running)
+            self._changed.wait_for(lambda: not pipeline.running and not self._suspended.windows(pipeline))
             dropped += self._queue.drain(pipeline)
             for task in dropped:
                 task.cancel()
@@ -142,12 +152,12 @@ class Scheduler:
 
     def plans_in_use(self) -> list[BoundPlan]:
         with self._mutex:
-            return [window.bound for window in self._running]
+            return [window.bound for window in (*self._running, *self._suspended.windows())]
 
     def running_seconds(self, pipeline: LoadedPipeline) -> float:
-        """Give how long the pipeline's oldest window has been running, or 0 if none is."""
+        """Give how long the pipeline's oldest window has been running without ending a turn, or 0 if none is."""
         with self._mutex:
-            starts = [window.started for window in self._running if window.pipeline is pipeline]
+            starts = [window.last_turn_ended for window in self._running if window.pipeline is pipeline]
         return perf_counter() - min(starts) if starts else 0.0
 
     def watch_for_stalls(self) -> None:
@@ -201,14 +211,77 @@ class Scheduler:
     def _run(self, window: Window) -> None:
         outer = getattr(_this_thread, "scheduler", None)
         _this_thread.scheduler = self
+        has_ended = True
         try:
-            run_window(window)
+            has_ended = run_window(window, self._gives_way)
         finally:
             _this_thread.scheduler = outer
-            with self._mutex:
-                finished = self._close_window(window)
-            for task in finished:
-                task.finish()
+            if has_ended:
+                self._finish(window)
+        if not has_ended:
+            self._suspend(window)
+
+    def _finish(self, window: Window) -> None:
+        with self._mutex:
+            finished = self._close_window(window)
+        for task in finished:
+            task.finish()
+
+    # Turns.
+
+    def _gives_way(self, window: Window) -> bool:
+        """Say whether a window that is between turns should go back into the queue."""
+        window.last_turn_ended = perf_counter()
+        lock = self._lock
+        is_in_the_way = self._pauses or lock.a_claim_is_waiting or lock.waiting_reservations
+        if window.runs_alone or not (is_in_the_way or self._queue or self._suspended):
+            return False
+        if window.last_turn_ended - window.on_lane_since < _LEAST_LANE_SECONDS:
+            return False
+        with self._mutex:
+            own, waiting = window.tasks[0], self._waiting()
+            if any(task.runs_alone for task in waiting):  # It starts only when all that has begun has ended.
+                return False
+            rank = self._queue.rank_now(own)
+            ahead = [task for task in waiting if self._order(task) < (True, rank) and not _follows(task, own)]
+            if not (is_in_the_way or ahead):
+                return False
+            # What it carries must leave room to run an item, once the window that takes its place has its own back.
+            successor = self._suspended.get(ahead[0]) if ahead else None
+            return all(
+                not claim.used or claim.used - (successor.bytes_in(place) if successor else 0) <= claim.pool.reservable
+                for place, claim in window.claims.items()
+            )
+
+    def _suspend(self, window: Window) -> None:
+        suspended = suspend(window)
+        with self._mutex:
+            self._running.remove(window)
+            window.pipeline.running -= 1
+            window.tasks[0].rank = self._queue.rank_now(window.tasks[0])
+            self._suspended.add(suspended)
+            self._wake_lanes()
+
+    def _carry_on(self, first: Task) -> Window:
+        suspended = self._suspended.remove(first)
+        window = suspended.window
+        window.claims = self._claims_for(window.bound, window.sessions)
+        for place, reservation in suspended.reservations.items():
+            window.claims[place].take_over(reservation)
+        window.on_lane_since = window.last_turn_ended = perf_counter()
+        window.pipeline.running += 1
+        self._running.append(window)
+        return window
+
+    def _waiting(self) -> list[Task]:
+        """Give each pipeline's first task and each suspended window's, in the order in which they should run."""
+        firsts = self._queue.firsts()
+        return sorted([*firsts, *self._suspended], key=self._order) if self._suspended else firsts
+
+    def _order(self, task: Task) -> tuple[bool, tuple[float, int]]:
+        """A suspended window whose tasks were all cancelled comes first, since it has only memory to give back."""
+        suspended = self._suspended.get(task)
+        return not suspended or any(other.is_live for other in suspended.window.tasks), task.rank
 
     # Admission.
 
@@ -226,24 +299,30 @@ class Scheduler:
         return not self._running or self._stalled > 0 or not self._running[0].runs_alone
 
     def _next_window(self) -> Window | None:
-        if not self._queue or not self._has_free_lane():
+        if not (self._queue or self._suspended) or not self._has_free_lane():
             return None
-        for first in self._queue.firsts():
+        for first in self._waiting():
             if self._must_be_passed(first):
                 continue
             # A task that waits for memory is not overtaken, or smaller ones could starve it.
             if not self._has_room_for(first):
                 return None
+            if self._suspended.get(first):
+                return self._carry_on(first)
             return self._open_window(self._queue.take(first, self._window_size(first)))
         return None
 
     def _must_be_passed(self, task: Task) -> bool:
         """Say whether the task cannot start however long other pipelines hold back, so that they may go first."""
         pipeline = task.pipeline
-        if pipeline.is_closed or pipeline.running >= pipeline.bound.lanes:
+        if pipeline.running >= pipeline.bound.lanes:
+            return True
+        if self._suspended.get(task):
+            return False
+        if pipeline.is_closed or any(_follows(task, first) for first in self._suspended):
             return True
         if task.runs_alone:
-            return bool(self._stalled or self._memory.child_room.nbytes)
+            return bool(self._stalled or self._memory.child_room.nbytes or self._suspended)
         if not self._stalled:
             return False
         least = pipeline.bound.plan.least
@@ -261,6 +340,8 @@ class Scheduler:
         if pipeline.running and not pipeline.has_opened and bound.lanes * bound.plan.opening > pools[HOST].spare:
             return False  # The first window opens the sessions, and needs the others' room for that.
         staying, claims = bound.lane_sessions.staying, bound.plan.claims
+        if suspended := self._suspended.get(task):
+            claims = {place: nbytes - suspended.bytes_in(place) for place, nbytes in claims.items()}
         return all(pool.room(staying.get(place, frozenset())) >= claims.get(place, 0) for place, pool in pools.items())
 
     def _window_size(self, first: Task) -> int:
@@ -281,17 +362,24 @@ class Scheduler:
 
     def _open_window(self, tasks: list[Task]) -> Window:
         first, pipeline = tasks[0], tasks[0].pipeline
-        is_alone = first.runs_alone or not (self._running or self._queue)
+        is_alone = first.runs_alone or not (self._running or self._queue or self._suspended)
         sessions = pipeline.sessions_for_window(is_bulk=first.is_bulk, is_alone=is_alone)
-        limits = pipeline.bound.plan.claims
-        claims = {
-            place: Claim(pool, limits.get(place, 0), sessions.staying.get(place, frozenset()), sessions.cycle)
-            for place, pool in self._memory.pools.items()
-        }
-        window = Window(pipeline, tasks, claims, sessions, self._memory, self._resume)
+        claims = self._claims_for(pipeline.bound, sessions)
+        window = Window(pipeline, tasks, claims, sessions, self._memory, self._resume, self._has_suspended_windows)
         pipeline.running += 1
         self._running.append(window)
         return window
+
+    def _claims_for(self, bound: BoundPlan, sessions: SessionSet) -> dict[str, Claim]:
+        limits = bound.plan.claims
+        return {
+            place: Claim(pool, limits.get(place, 0), sessions.staying.get(place, frozenset()), sessions.cycle)
+            for place, pool in self._memory.pools.items()
+        }
+
+    def _has_suspended_windows(self) -> bool:
+        """Say, for a window that has the only claim, whether others are suspended or about to be."""
+        return bool(self._suspended) or len(self._running) > 1
 
     def _close_window(self, window: Window) -> list[Task]:
         """Queue the window's tasks that must start again, and give the others."""
@@ -309,7 +397,7 @@ class Scheduler:
                 self._count_off(task)
                 finished.append(task)
         lock = self._lock
-        if self._queue:
+        if self._queue or self._suspended:
             self._wake_lanes()
         elif self._pauses or lock.a_claim_is_waiting or lock.waiting_reservations or window.pipeline.is_closed:
             self._changed.notify_all()
@@ -320,11 +408,11 @@ class Scheduler:
     def _watch(self) -> None:
         while not self._closed.wait(_WATCH_SECONDS):
             with self._mutex:
-                self._changed.wait_for(lambda: self._queue or self._pauses or self._closed.is_set())
+                self._changed.wait_for(lambda: self._queue or self._suspended or self._pauses or self._closed.is_set())
                 self._find_stalls()
 
     def _find_stalls(self) -> None:
-        waiting = {task.pipeline for task in self._queue.firsts()}
+        waiting = {task.pipeline for task in self._waiting()}
         for window in self._running:
             is_in_the_way = self._pauses or waiting - {window.pipeline}
             if is_in_the_way and window.stall_if_slower_than(_STALL_SECONDS):

@@ -23,3 +23,5 @@ class Stats:
     """By step, summed over the lanes."""
     peak_bytes: dict[str, int] = field(default_factory=dict)
     """By place: the most that the runtime has had on its books."""
+    dropped: int = 0
+    """Frames of live sources that a newer one replaced before they could run."""

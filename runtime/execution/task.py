@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
+from tightrope.nodes.generation.sampling import Request
 from tightrope.runtime.execution.loaded import LoadedPipeline
+from tightrope.runtime.execution.partial import Sender
+from tightrope.runtime.execution.selection import Selection
 from tightrope.runtime.memory.reservation import Reservation
 
 _NO_NAMES: frozenset[str] = frozenset()
+_SERIALS = itertools.count()
 
 
 class StreamState:
@@ -55,10 +60,14 @@ class Task:
         "pipeline",
         "priority",
         "rank",
+        "request",
         "reservation",
         "restarts",
         "result_bytes",
         "runs_alone",
+        "selection",
+        "sender",
+        "serial",
         "stop_engine",
         "stream",
         "was_crowded",
@@ -81,12 +90,16 @@ class Task:
         self.owner = owner  # It is kept alive until the task is done.
         self.on_device: frozenset[str] = _NO_NAMES  # These outputs are not to be copied to the host.
         self.on_done: Callable[[Task], None] | None = None
+        self.selection: Selection | None = None  # It wants these values in place of the pipeline's outputs.
+        self.sender: Sender | None = None  # It is set if someone waits for partial results.
+        self.request: Request | None = None
 
         self.is_bulk = False  # More items are expected behind it.
         self.input_bytes = 0  # What it counts for against `max_pending_bytes`.
         self.reservation: Reservation | None = None  # It is set if the result may have to wait for its reader.
         self.result_bytes = 0  # How much of that reservation is for the result.
 
+        self.serial = next(_SERIALS)  # It rises in the order in which tasks are made.
         self.rank = (0.0, 0)
         self.is_queued = False
         self.is_live = True  # Its rows take part in steps.
@@ -100,6 +113,12 @@ class Task:
         self.is_done = False
         self._done = threading.Lock()
         self._done.acquire()
+
+    def begin_generating(self) -> Request:
+        """Give what the task's generations share, for an attempt that is starting."""
+        self.request = self.request or Request()
+        self.request.usage.clear()
+        return self.request
 
     def fail(self, error: BaseException) -> None:
         """Take the task out of all further steps. The first error is the one that is reported."""
@@ -116,7 +135,7 @@ class Task:
         """Let go of the inputs, and tell whoever is waiting. The caller must not hold the pool's lock."""
         if self.stream:
             self.stream.release_if_done()
-        self.inputs, self.owner, self.stream = {}, None, None
+        self.inputs, self.owner, self.stream, self.sender = {}, None, None, None
         self.is_done = True
         self._done.release()
         on_done, self.on_done = self.on_done, None  # Or a cycle would keep the outputs until the next collection.

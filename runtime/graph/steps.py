@@ -1,16 +1,16 @@
 """A checked pipeline as steps over numbered slots. A slot holds one value for each row, or null.
 
-A row is an item, or one element of a list that a `for_each` block runs over.
+A row is an item, one element of a list that a `for_each` block runs over, or one turn of a `repeat` block.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tightrope.nodes.base import Op
 from tightrope.nodes.input_kind import InputKind
@@ -33,6 +33,10 @@ class Read:
     path: tuple[str | int, ...] = ()  # Fields and indexes into the value.
 
 
+# What a name stands for: one value, or the several outputs of a model or of an included pipeline.
+Named: TypeAlias = "Read | Mapping[str, Named]"
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Step:
     name: str
@@ -49,6 +53,7 @@ class Call(_Step):
     named: Mapping[str, Read] = field(default_factory=dict)
     output: int
     takes_null: bool = False
+    parts: tuple[Call, ...] = ()  # The calls that it was fused from, in order.
 
     @property
     def reads(self) -> tuple[Read, ...]:
@@ -59,6 +64,14 @@ class Call(_Step):
         return (self.output,)
 
 
+@dataclass(frozen=True, slots=True)
+class CacheUse:
+    """Says that some outputs of a decoder are written over its inputs, which are the tensors of the cache in `slot`."""
+
+    slot: int
+    present: Mapping[str, str]  # The output for each such input.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Infer(_Step):
     """Runs each of a model's segments in turn, over all the rows."""
@@ -66,6 +79,7 @@ class Infer(_Step):
     model: str
     inputs: Mapping[str, Read]
     outputs: Mapping[str, int]
+    cache: CacheUse | None = None
 
     @property
     def reads(self) -> tuple[Read, ...]:
@@ -115,16 +129,58 @@ class Loop(_Step):
     @property
     def reads(self) -> tuple[Read, ...]:
         """A loop reads its list, and whatever its body uses that is made outside it."""
-        inner = {self.element, *(slot for step in self.steps for slot in step.writes)}
-        used = {slot for step in self.steps for slot in slots_used(step)} | {read.slot for read in self.ends}
-        return (self.over, *map(Read, sorted(used - inner)))
+        return (self.over, *_read_from_outside(self.steps, self.ends, {self.element}))
 
     @property
     def writes(self) -> tuple[int, ...]:
         return (self.output,)
 
 
-Step = Call | Infer | Copy | Loop
+@dataclass(frozen=True, slots=True)
+class Carry:
+    """A value that each turn finds in `slot`: `initial` in the first, and then the `next` of the turn before."""
+
+    slot: int
+    initial: Read
+    next: Read
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Repeat(_Step):
+    """Runs `steps` turn after turn, until `until` is true or the turns are used up, and gives the last `result`."""
+
+    most_turns: int | None
+    turn: int  # The slot of the turn's number, from 0.
+    carries: tuple[Carry, ...] = ()
+    steps: tuple[Step, ...]
+    until: Read | None
+    result: Read
+    output: int
+    grows: bool = False  # Each turn's result is a list that starts with that of the turn before.
+
+    @property
+    def ends(self) -> tuple[Read, ...]:
+        """These values are read when a turn is done."""
+        return (self.result, *(carry.next for carry in self.carries), *([self.until] if self.until else []))
+
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        """It reads the initial values, and whatever its body uses that is made outside it."""
+        own = {self.turn, *(carry.slot for carry in self.carries)}
+        return (*(carry.initial for carry in self.carries), *_read_from_outside(self.steps, self.ends, own))
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (self.output,)
+
+
+Step = Call | Infer | Copy | Loop | Repeat
+
+
+def _read_from_outside(steps: Sequence[Step], ends: Sequence[Read], given: set[int]) -> Iterator[Read]:
+    inner = given.union(*(step.writes for step in steps))
+    used = {read.slot for read in ends}.union(*map(slots_used, steps))
+    return map(Read, sorted(used - inner))
 
 
 def slots_used(step: Step) -> set[int]:
@@ -210,6 +266,9 @@ class Graph:
     types: Mapping[int, Type]
     models: Mapping[str, ModelUse]
     files: tuple[Path, ...] = ()  # The other files that it names, such as labels and code.
+    names: Mapping[str, Named] = field(default_factory=dict)  # Its inputs, states and outermost nodes.
+    partial: tuple[str, ...] = ()  # The outputs that are given out as they grow.
+    request: int | None = None  # If it generates, the slot that holds what an item's generations share.
 
     # From placing.
     placements: Mapping[str, Placement] = field(default_factory=dict)

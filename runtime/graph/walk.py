@@ -9,47 +9,58 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import assert_never
+from typing import Generic, TypeVar, assert_never
 
-from tightrope.runtime.graph.steps import Call, Copy, Infer, Loop, Read, Step
+from tightrope.runtime.graph.steps import Call, Copy, Infer, Loop, Read, Repeat, Step
 
 # Neighbouring calls form one phase, and each other step is a phase by itself.
-Phase = tuple[Call, ...] | Infer | Copy | Loop
+Phase = tuple[Call, ...] | Infer | Copy | Loop | Repeat
 
 # A block is the steps of a pipeline or of a loop. A pass is given them, and what is read after the last one.
 BlockPass = Callable[[Sequence[Step], Sequence[Read]], Sequence[Step]]
 
 
-class StepVisitor(ABC):
-    """A pass over one block, with a method for each kind of step. `visit_loop` decides how to enter the body."""
+T = TypeVar("T")
+
+
+class PhaseVisitor(ABC, Generic[T]):
+    """Has a method for each kind of step. Those for steps with a body decide how to enter it."""
+
+    def visit(self, phase: Phase) -> T:
+        if isinstance(phase, tuple):
+            return self.visit_calls(phase)
+        if isinstance(phase, Infer):
+            return self.visit_infer(phase)
+        if isinstance(phase, Copy):
+            return self.visit_copy(phase)
+        if isinstance(phase, Loop):
+            return self.visit_loop(phase)
+        if isinstance(phase, Repeat):
+            return self.visit_repeat(phase)
+        assert_never(phase)
+
+    @abstractmethod
+    def visit_calls(self, calls: tuple[Call, ...]) -> T: ...
+
+    @abstractmethod
+    def visit_infer(self, step: Infer) -> T: ...
+
+    @abstractmethod
+    def visit_copy(self, step: Copy) -> T: ...
+
+    @abstractmethod
+    def visit_loop(self, step: Loop) -> T: ...
+
+    @abstractmethod
+    def visit_repeat(self, step: Repeat) -> T: ...
+
+
+class StepVisitor(PhaseVisitor[None]):
+    """A pass over one block."""
 
     def visit_block(self, steps: Sequence[Step]) -> None:
         for phase in phases(steps):
             self.visit(phase)
-
-    def visit(self, phase: Phase) -> None:
-        if isinstance(phase, tuple):
-            self.visit_calls(phase)
-        elif isinstance(phase, Infer):
-            self.visit_infer(phase)
-        elif isinstance(phase, Copy):
-            self.visit_copy(phase)
-        elif isinstance(phase, Loop):
-            self.visit_loop(phase)
-        else:
-            assert_never(phase)
-
-    @abstractmethod
-    def visit_calls(self, calls: tuple[Call, ...]) -> None: ...
-
-    @abstractmethod
-    def visit_infer(self, step: Infer) -> None: ...
-
-    @abstractmethod
-    def visit_copy(self, step: Copy) -> None: ...
-
-    @abstractmethod
-    def visit_loop(self, step: Loop) -> None: ...
 
 
 def phases(steps: Sequence[Step]) -> Iterator[Phase]:
@@ -67,9 +78,9 @@ def phases(steps: Sequence[Step]) -> Iterator[Phase]:
         yield tuple(calls)
 
 
-def with_body(step: Step) -> Loop | None:
+def with_body(step: Step) -> Loop | Repeat | None:
     """Give the step if it holds a block of its own, and otherwise None."""
-    if isinstance(step, Loop):
+    if isinstance(step, Loop | Repeat):
         return step
     if isinstance(step, Call | Infer | Copy):
         return None

@@ -17,6 +17,7 @@ from tightrope.runtime.graph.steps import (
     Loop,
     Placement,
     Read,
+    Repeat,
     State,
     Step,
     slots_used,
@@ -129,6 +130,17 @@ class _BlockCopies(StepVisitor):
         result = body.fetch(step.result, None, (), f"{step.name} gathers it into a list")
         over = self.fetch(step.over, None, step.guards, f"{step.name} runs on the host")
         self.steps.append(replace(step, over=over, steps=tuple(body.steps), result=result))
+
+    def visit_repeat(self, step: Repeat) -> None:
+        body = _BlockCopies(self._placements, self._types, self._holders)
+        body.visit_block(step.steps)
+        reason = f"{step.name} keeps it on the host between turns"
+        carries = []
+        for carry in step.carries:
+            initial = self.fetch(carry.initial, None, step.guards, reason)
+            carries.append(replace(carry, initial=initial, next=body.fetch(carry.next, None, (), reason)))
+        result = body.fetch(step.result, None, (), reason)
+        self.steps.append(replace(step, carries=tuple(carries), steps=tuple(body.steps), result=result))
 
     def fetch(self, read: Read, target: Placement | None, guards: tuple[int, ...], reason: str) -> Read:
         """Give a read of the same value on the target's device, or on the host if that is None, copying if need be."""

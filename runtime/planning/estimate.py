@@ -9,7 +9,7 @@ from tightrope.nodes.input_kind import InputKind
 from tightrope.nodes.inputs.image import ImageInput
 from tightrope.runtime.graph.parts import NoSuchPart, type_at
 from tightrope.runtime.graph.plan import Sizes
-from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read
+from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Repeat
 from tightrope.runtime.graph.walk import StepVisitor, walk
 from tightrope.schemas.errors import InputError
 from tightrope.schemas.facts import ModelFacts, Probe
@@ -148,6 +148,19 @@ class _Estimator(StepVisitor):
         result = self._type(step.result)
         self._set(step.output, ListType(result, most))
         self._values[step.output] += max(0, self._size(step.result) - result.nbytes) * (most or 1)
+
+    def visit_repeat(self, step: Repeat) -> None:
+        """The plan is made for the first turn. A carried value that grows is counted when it does."""
+        self._set(step.turn, self._graph.types[step.turn])
+        for carry in step.carries:
+            self._pass_on_waiting((carry.initial,), carry.slot)
+            self._set(carry.slot, self._type(carry.initial))
+        self.visit_block(step.steps)
+        for carry in step.carries:
+            self._values[carry.slot] = max(self._values[carry.slot], self._size(carry.initial), self._size(carry.next))
+        self._pass_on_waiting((step.result,), step.output)
+        self._set(step.output, self._type(step.result))
+        self._values[step.output] = max(self._values[step.output], self._size(step.result))
 
     def _take_in(self, call: Call, kind: InputKind) -> None:
         given = self._item.get(call.name) or kind.example_type()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from tightrope.nodes.base import Lowered, Op
 from tightrope.runtime.graph.parts import type_at
 from tightrope.runtime.graph.ports import Port
-from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, ModelUse, Placement, Read, Step
+from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, ModelUse, Placement, Read, Repeat, Step
 from tightrope.runtime.graph.walk import StepVisitor, walk, with_body
 from tightrope.schemas.facts import ModelFile, Settings, Source
 from tightrope.schemas.signature import Signature
@@ -28,13 +28,21 @@ def lower(graph: Graph) -> Graph:
     for read in graph.ends:
         tables.read_on[read.slot].append(None)
     for step in walk(graph.steps):
-        loop = with_body(step)
-        for read in (loop.over, *loop.ends) if loop else step.reads:
+        for read in _own_reads(step):
             tables.read_on[read.slot].append(None if read.path else tables.device_of(step))
     block = _BlockLowering(tables)
     block.visit_block(graph.steps)
     steps = tuple(block.steps)
     return replace(graph, steps=steps, types=tables.types, models=tables.models, placements=tables.placements)
+
+
+def _own_reads(step: Step) -> Sequence[Read]:
+    """Give what the step itself reads, without what the steps of its body do."""
+    outer = with_body(step)
+    if outer is None:
+        return step.reads
+    starts = [outer.over] if isinstance(outer, Loop) else [carry.initial for carry in outer.carries]
+    return (*starts, *outer.ends)
 
 
 def as_text(lowered: Lowered) -> str:
@@ -93,6 +101,12 @@ class _BlockLowering(StepVisitor):
         self.steps.append(step)
 
     def visit_loop(self, step: Loop) -> None:
+        self._lower_body(step)
+
+    def visit_repeat(self, step: Repeat) -> None:
+        self._lower_body(step)
+
+    def _lower_body(self, step: Loop | Repeat) -> None:
         body = _BlockLowering(self._tables)
         body.visit_block(step.steps)
         self.steps.append(replace(step, steps=tuple(body.steps)))

@@ -6,8 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from tightrope.runtime.graph.caches import without_cache
 from tightrope.runtime.graph.plan import BatchSizes, Need, Sizes
-from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, ModelUse, Step
+from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, ModelUse, Repeat, Step
 from tightrope.runtime.graph.walk import StepVisitor
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.types import TensorType
@@ -69,7 +70,7 @@ class _BlockNeeds(StepVisitor):
         inputs = _joined(use, self._sizes.model_inputs[step.writes[0]], batch)
         input_bytes = sum(kind.nbytes for kind in inputs.values())
         output_bytes = self._bytes(step.writes).total()
-        run = facts.sizes_for(inputs)
+        run = without_cache(graph, step, facts.sizes_for(inputs))
         inputs_end = last_reader_of_inputs(graph, step)
         without_inputs = self._live - self._bytes([slot for slot in step.frees if slot not in step.writes])
         before = input_bytes if use.spec.batch else 0  # Joining copies the inputs.
@@ -101,6 +102,14 @@ class _BlockNeeds(StepVisitor):
         body = _BlockNeeds(self._graph, self._sizes, self._width, rows, gathered, self._depth + 1)
         body.visit_block(step.steps)
         self.needs += [Need(step, self._depth, gathered), *body.needs]
+        self._finish(step)
+
+    def visit_repeat(self, step: Repeat) -> None:
+        carried = self._bytes([step.output, *(carry.slot for carry in step.carries)])
+        between_turns = self._for_rows(self._live + carried, self._rows)
+        body = _BlockNeeds(self._graph, self._sizes, self._width, self._rows, between_turns, self._depth + 1)
+        body.visit_block(step.steps)
+        self.needs += [Need(step, self._depth, between_turns), *body.needs]
         self._finish(step)
 
     def _finish(self, step: Step) -> None:

@@ -72,7 +72,8 @@ def _fused(first: Step, second: Step) -> Call | None:
     if not (isinstance(first, Call) and isinstance(second, Call) and first.guards == second.guards):
         return None
     if op := first.op.fuse(second.op):
-        return replace(first, name=f"{first.name} + {second.name}", op=op, output=second.output)
+        parts = (*(first.parts or (first,)), second)
+        return replace(first, name=f"{first.name} + {second.name}", op=op, output=second.output, parts=parts)
     return None
 
 

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 from tightrope.nodes.control_ops import IsNull
 from tightrope.runtime.graph import plan as parts
+from tightrope.runtime.graph.caches import without_cache
 from tightrope.runtime.graph.plan import Plan, RuntimePlan
-from tightrope.runtime.graph.steps import BackendKey, Call, Copy, Infer, Loop, Read, Step
+from tightrope.runtime.graph.steps import BackendKey, Call, Copy, Infer, Loop, Read, Repeat, Step
 from tightrope.runtime.graph.walk import StepVisitor
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.facts import HOST, Segment
@@ -35,6 +36,8 @@ def verify(whole: RuntimePlan) -> None:
     for plan in whole.plans:
         graph = plan.graph
         given = {*graph.inputs.values(), *graph.constants, *(state.slot for state in graph.states)}
+        if graph.request is not None:
+            given.add(graph.request)
         simulation = _Simulation(whole, plan, plan.batch_sizes.window, given, Counter(), largest_runs)
         simulation.run(graph.steps, graph.ends)
     totals: dict[str, int] = {}
@@ -167,7 +170,7 @@ class _Simulation(StepVisitor):
         for name, port in graph.models[step.model].ports.items():
             if port.joined and (shape := inputs[name].shape):
                 inputs[name] = TensorType(inputs[name].dtype, (batch * (shape[0] or 1), *shape[1:]))
-        run = facts.sizes_for(inputs)
+        run = without_cache(graph, step, facts.sizes_for(inputs))
         self._largest_runs[placement.backend] = max(self._largest_runs[placement.backend], run.work_bytes)
         row = self._row.copy()
         unread = Counter(name for segment in facts.segments for name in segment.inputs)
@@ -201,6 +204,19 @@ class _Simulation(StepVisitor):
         given = {*self._given, *self._alive, step.element} - {step.output}
         outer = self._held(self._row, self._rows)
         _Simulation(self._whole, self._plan, rows, given, outer, self._largest_runs).run(step.steps, step.ends)
+        self._free(step)
+
+    def visit_repeat(self, step: Repeat) -> None:
+        self._read(step, None)
+        self._write(step)
+        carried = [carry.slot for carry in step.carries]
+        if any(self._graph.place_of(read.slot) != HOST for read in step.ends):
+            raise UnsoundPlan(f"{step.name} keeps a value between turns that is not on the host")
+        row = self._row + Counter({HOST: sum(self._plan.sizes.values[slot] for slot in carried)})
+        outer = self._held(row, self._rows)
+        self._require_fit(step, outer)
+        given = {*self._given, *self._alive, *carried, step.turn} - {step.output}
+        _Simulation(self._whole, self._plan, self._rows, given, outer, self._largest_runs).run(step.steps, step.ends)
         self._free(step)
 
     def _held(self, row: Counter[str], rows: int) -> Counter[str]:
