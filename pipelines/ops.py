@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from tightrope.nodes.ops.decode_audio import DecodeAudio as DecodeAudio
     from tightrope.nodes.ops.dequantize import Dequantize as Dequantize
     from tightrope.nodes.ops.detections import Detections as Detections
+    from tightrope.nodes.ops.detokenize import Detokenize as Detokenize
     from tightrope.nodes.ops.entities import Entities as Entities
     from tightrope.nodes.ops.infer import Infer as Infer
+    from tightrope.nodes.ops.join import Join as Join
     from tightrope.nodes.ops.l2_normalize import L2Normalize as L2Normalize
     from tightrope.nodes.ops.letterbox import Letterbox as Letterbox
     from tightrope.nodes.ops.log_mel import LogMel as LogMel
@@ -31,10 +33,12 @@ if TYPE_CHECKING:
     from tightrope.nodes.ops.normalize import Normalize as Normalize
     from tightrope.nodes.ops.nv12 import Nv12 as Nv12
     from tightrope.nodes.ops.pad import Pad as Pad
+    from tightrope.nodes.ops.phonemize import Phonemize as Phonemize
     from tightrope.nodes.ops.python import Python as Python
     from tightrope.nodes.ops.reshape import Reshape as Reshape
     from tightrope.nodes.ops.resize import Resize as Resize
     from tightrope.nodes.ops.rotate import Rotate as Rotate
+    from tightrope.nodes.ops.sentences import Sentences as Sentences
     from tightrope.nodes.ops.sigmoid import Sigmoid as Sigmoid
     from tightrope.nodes.ops.slice import Slice as Slice
     from tightrope.nodes.ops.softmax import Softmax as Softmax

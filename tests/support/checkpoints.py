@@ -146,3 +146,38 @@ def checkpoint_files(config, tensors, dtype="F32", shards=1):
     for shard in set(places.values()):
         files[shard] = safetensors({name: tensors[name] for name in tensors if places[name] == shard}, dtype)
     return files | {"model.safetensors.index.json": json.dumps({"weight_map": places}).encode()}
+
+
+def bert(architecture):
+    """A checkpoint of the BERT family, such as RobertaForTokenClassification."""
+    family, _, head = architecture.replace("Model", "For").partition("For")
+    model_type = {"XLMRoberta": "xlm-roberta"}.get(family, family.lower())
+    prefix = f"{model_type.removeprefix('xlm-')}." if head else ""
+    config = {"architectures": [architecture], "model_type": model_type, "vocab_size": 20, **LABELS}
+    config |= {"max_position_embeddings": 12, "pad_token_id": int("Roberta" in family)}
+    tensors = Tensors()
+    tensors.add(f"{prefix}embeddings.word_embeddings.weight", 20, WIDTH)
+    tensors.add(f"{prefix}embeddings.position_embeddings.weight", 12, WIDTH)
+    tensors.norm(f"{prefix}embeddings.LayerNorm")
+    if family == "DistilBert":
+        config |= {"dim": WIDTH, "n_heads": 2, "n_layers": 2, "hidden_dim": WIDTH}
+        layers, norms = "transformer.layer", ("sa_layer_norm", "output_layer_norm")
+        linears = [*(f"attention.{part}_lin" for part in ("q", "k", "v", "out")), "ffn.lin1", "ffn.lin2"]
+    else:
+        config |= {**ENCODER, "intermediate_size": WIDTH, "type_vocab_size": 2}
+        tensors.add(f"{prefix}embeddings.token_type_embeddings.weight", 2, WIDTH)
+        layers, norms = "encoder.layer", ("attention.output.LayerNorm", "output.LayerNorm")
+        linears = [f"attention.{part}" for part in ("self.query", "self.key", "self.value", "output.dense")]
+        linears += ["intermediate.dense", "output.dense"]
+    for index in range(2):
+        for name in linears:
+            tensors.linear(f"{prefix}{layers}.{index}.{name}", WIDTH, WIDTH)
+        for name in norms:
+            tensors.norm(f"{prefix}{layers}.{index}.{name}")
+    if head == "SequenceClassification":
+        pooler = {"Bert": "bert.pooler.dense", "DistilBert": "pre_classifier"}.get(family, "classifier.dense")
+        tensors.linear(pooler, WIDTH, WIDTH)
+        tensors.linear("classifier.out_proj" if "Roberta" in family else "classifier", 3, WIDTH)
+    elif head == "TokenClassification":
+        tensors.linear("classifier", 3, WIDTH)
+    return config, tensors
