@@ -18,22 +18,31 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tightrope.runtime.system.cpu import cpu_identity
 from tightrope.runtime.system.file_locks import ByteLocks
+from tightrope.runtime.system.files import changed_ns
 from tightrope.schemas.errors import EngineError
 
 FORMAT_VERSION = 2
 """Raise it whenever any kind of entry, for any engine, would be built differently. All entries are then rebuilt."""
 
 MODEL_FILE, WEIGHTS_FILE = "model.onnx", "model.bin"  # In an entry that holds a segment.
-_SEAL = "seal.json"  # An entry's label, and the size, time and digest of each of its files.
+_SEAL = "seal.json"  # An entry's label, the CPU that built it, and the size, time and digest of each of its files.
 _DRAFT = ".draft"
 _HOLDS_FILE = "in-use.lock"
+_MOST_NAMED = 4  # Of the features that two CPUs do not share.
 
 
 class CacheError(EngineError):
     """The cache cannot be written. Its one argument is the OSError that said so."""
 
     def __str__(self) -> str:
+        if difference := _difference_of_cpus():
+            return (
+                f"the cache in {cache_root()} was filled on another kind of CPU ({difference}), and it cannot be "
+                f"written: {self.args[0]}; fill it on this kind, with `tightrope prepare`, or point TIGHTROPE_CACHE "
+                "at a folder that can be written"
+            )
         return (
             f"cannot write to the cache in {cache_root()}: {self.args[0]}; make room there, or point TIGHTROPE_CACHE "
             "at a folder that can be written. A read-only cache must be filled first, by `tightrope prepare`"
@@ -94,7 +103,7 @@ def digest_of(path: Path) -> str:
 def stamp_of(path: Path) -> tuple[str, int, int, int, int]:
     """Give a value that changes whenever the file does, even if its time of modification is put back."""
     stat = path.stat()
-    return str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, changed_ns(path)
 
 
 def folder_of(kind: str, key: str) -> Path:
@@ -174,7 +183,21 @@ def _seal(folder: Path, label: str) -> None:
                 os.fsync(file.fileno())  # After a power cut, a file can have its size and time but not its contents.
         stat = path.stat()
         files[path.relative_to(folder).as_posix()] = (stat.st_size, stat.st_mtime_ns, digest_of(path))
-    (folder / _SEAL).write_text(json.dumps({"label": label, "files": files}))
+    (folder / _SEAL).write_text(json.dumps({"label": label, "cpu": cpu_identity(), "files": files}))
+
+
+def _difference_of_cpus() -> str:
+    """Say how this CPU differs from one that prepared the cache's segments, unless any were prepared on its kind."""
+    ours, theirs = set(cpu_identity()), set()
+    with suppress(OSError, ValueError, NoCacheFolder):
+        for seal in folder_of("segments", "").glob(f"*/{_SEAL}"):
+            theirs = set(json.loads(seal.read_bytes()).get("cpu", ours))
+            if theirs == ours:
+                return ""
+    if not theirs:
+        return ""
+    sides = {"that one": sorted(theirs - ours), "this one": sorted(ours - theirs)}
+    return "; ".join(f"only {side} has {', '.join(names[:_MOST_NAMED])}" for side, names in sides.items() if names)
 
 
 def _is_whole(folder: Path) -> bool:

@@ -11,7 +11,7 @@ from importlib import metadata
 
 from tightrope.diagnostics.devices import device_lines
 from tightrope.runtime import cache
-from tightrope.runtime.system.memory import LINUX, usable_bytes, usable_cores
+from tightrope.runtime.system.memory import BUDGET_CAVEAT, usable_bytes, usable_cores
 from tightrope.schemas.units import format_size
 
 # The wheels of each family unpack into one folder, so the last one installed overwrites parts of the others.
@@ -65,8 +65,8 @@ def _packages(versions: dict[str, str]) -> Iterator[str]:
 def _limits() -> Iterator[str]:
     yield f"memory: {format_size(usable_bytes())} usable; with no budget stated, nine tenths of it"
     yield f"cores: {usable_cores()} usable of {os.cpu_count()}"
-    if not LINUX:
-        yield "note: budgets are planned here too, but have been measured only on Linux"
+    if BUDGET_CAVEAT:
+        yield f"note: {BUDGET_CAVEAT}"
 
 
 def _cache() -> Iterator[str]:

@@ -9,7 +9,7 @@ from tightrope.runtime.execution.stats import Stats
 from tightrope.runtime.graph.plan import Plan
 from tightrope.runtime.graph.steps import Copy
 from tightrope.runtime.graph.walk import walk
-from tightrope.runtime.system.memory import LINUX, status_bytes
+from tightrope.runtime.system.memory import status_bytes
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import format_size
 from tightrope.view import PipelineView
@@ -30,7 +30,7 @@ def _totals(view: PipelineView, stats: Stats) -> Iterator[_Row]:
         planned = format_size(whole.peak(place))
         if budget.is_stated:
             planned += f" of {format_size(budget.capacity)}"
-        if place == HOST and LINUX:
+        if place == HOST:
             yield f"peak on {place}", planned, f"{format_size(status_bytes('VmHWM'))} resident"
         else:
             yield f"peak on {place}", planned, f"{format_size(stats.peak_bytes[place])} reserved"

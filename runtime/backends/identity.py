@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import platform
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from tightrope.runtime.system.cpu import cpu_identity as cpu_identity
 from tightrope.schemas.errors import EngineError
 
 _DEVICE_FILES = ("nvidia[0-9]*", "dri/renderD*", "dxg", "davinci[0-9]*", "accel/*", "bpu*", "nvhost-gpu", "nvgpu")
@@ -19,14 +19,6 @@ def package_identity(module: str) -> list[str]:
     if spec is None or spec.origin is None:
         raise EngineError(f"{module} is not installed; run `pip install {module}`")
     return sorted(folder.name for folder in Path(spec.origin).parents[1].glob(f"{module}*.dist-info"))
-
-
-@cache
-def cpu_identity() -> list[str]:
-    """Give the CPU's kind and instruction sets, for which packed weights are laid out."""
-    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found,unused-ignore]
-
-    return [platform.machine(), *sorted(name for name, present in __cpu_features__.items() if present)]
 
 
 def accelerator_nodes() -> list[str]:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tightrope.runtime.system.memory import resident_bytes, status_bytes
+from tightrope.runtime.system.peaks import peak_growth as peak_growth
 from tightrope.schemas.dtypes import STRING
 from tightrope.schemas.facts import Probe
 from tightrope.schemas.types import plain_shape
@@ -28,6 +26,9 @@ class NoBudgetCaller:
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
         pass
+
+    def urgency(self) -> tuple[int, int]:
+        return 0, 0
 
 
 def example_inputs(probes: Mapping[str, Probe]) -> dict[str, Array]:
@@ -50,16 +51,3 @@ def _example(probe: Probe) -> Array:
 def guess_note(cause: object) -> str:
     """Give the plan's note for a model that refused its made-up inputs."""
     return f"its work memory is a guess, since it did not run on made-up inputs ({cause})"
-
-
-@contextmanager
-def peak_growth() -> Iterator[Callable[[], int]]:
-    """Give a function that tells, after the block, how far resident memory rose in it.
-
-    It resets the process's peak, so it is only for a child.
-    """
-    with suppress(OSError):  # Without the reset the figure is too high, which is the safe side.
-        Path("/proc/self/clear_refs").write_text("5")
-    before = peak = resident_bytes()
-    yield lambda: max(0, peak - before)
-    peak = status_bytes("VmHWM")

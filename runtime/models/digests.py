@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tightrope.runtime import cache
 from tightrope.runtime.memo import Memo
+from tightrope.runtime.system.files import changed_ns
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
 from tightrope.schemas.units import MiB
@@ -57,10 +58,10 @@ class Watch:
 
 def _wait_for_next_tick(path: Path) -> None:
     """Two writes in one tick of the file system's clock leave the same stamp, so let the last write's tick end."""
-    changed_ns = path.stat().st_ctime_ns
-    keeps_whole_seconds = changed_ns % _SECOND_NS == 0
+    changed = changed_ns(path)
+    keeps_whole_seconds = changed % _SECOND_NS == 0
     tick_ns = 2 * _SECOND_NS if keeps_whole_seconds else _CLOCK_TICK_NS
-    age_ns = time.time_ns() - changed_ns
+    age_ns = time.time_ns() - changed
     if 0 <= age_ns < tick_ns:
         time.sleep((tick_ns - age_ns) / _SECOND_NS)
 

@@ -4,6 +4,8 @@ A child's memory counts against the budget, so on Linux it is held to the room t
 The kernel refuses it any writable memory past that room (RLIMIT_DATA), which stops a large allocation before it is
 touched. Pages of read-only files are resident too and escape that limit, so the parent also reads the child's
 resident size every few milliseconds, and kills it if that passes the room.
+
+Other systems have no such limit. There the child only sizes its work by the room, and the parent warns if it passes it.
 """
 
 from __future__ import annotations
@@ -11,10 +13,10 @@ from __future__ import annotations
 import ctypes
 import errno
 import importlib
+import logging
 import mmap
 import os
 import pickle
-import select
 import signal
 import subprocess
 import sys
@@ -22,10 +24,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tightrope.runtime.system.memory import LINUX, libc, resident_bytes, status_bytes, usable_bytes
+from tightrope.runtime.system.files import has_bytes_to_read
+from tightrope.runtime.system.memory import LINUX, WINDOWS, libc, resident_bytes, status_bytes, usable_bytes
 from tightrope.schemas.errors import EngineError, TightropeError
 from tightrope.schemas.units import KiB, MiB, format_size
 
@@ -35,12 +39,19 @@ LEAST_ROOM_BYTES = 84 * MiB  # An interpreter with an engine can do no useful wo
 _AMPLE_ROOM_BYTES = 512 * MiB
 # The part of the room that is kept for the pages of libraries: at first, and for a child that proved to touch more.
 _CODE_BYTES = (25 * MiB, 40 * MiB)
+_LEAST_SPARE_BYTES = 48 * MiB  # Where nothing enforces the room, it is better passed than a model left unmeasured.
 _STACK_BYTES = MiB
 _WATCH_SECONDS = 0.002
 # Large blocks go back to the system at once, so that the memory that a child has reserved is memory that it uses.
 _HEAP_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(128 * KiB), "MALLOC_ARENA_MAX": "1"}
 # Native libraries report a refused allocation only in their text.
-_SIGNS_OF_NO_MEMORY = ("bad_alloc", "Cannot allocate memory", "Arena alloc failed", "failed to map segment")
+_SIGNS_OF_NO_MEMORY = (
+    "bad_alloc",
+    "bad allocation",
+    "Cannot allocate memory",
+    "Arena alloc failed",
+    "failed to map segment",
+)
 
 _room_for_children: ContextVar[Callable[[], int] | None] = ContextVar("room_for_children", default=None)
 _own_room: int | None = None  # It is set only in a child that has a limit.
@@ -89,7 +100,7 @@ def call_in_child(doing: str, function: Callable[..., T], *arguments: Any) -> T:
     A child that does not fit its room raises ChildOutOfMemory. Where the room is less than any child needs, the budget
     cannot hold while it runs, and it is given what it takes.
     """
-    room = room_for_child() if LINUX else None
+    room = room_for_child()
     if room is None or room >= LEAST_ROOM_BYTES:
         return _call(doing, function, arguments, room)
     room = 2 * LEAST_ROOM_BYTES
@@ -118,14 +129,18 @@ def _call_once(
 ) -> T:
     search_path = os.pathsep.join(filter(None, sys.path))
     environment = os.environ | _HEAP_SETTINGS | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+    python = sys.executable
+    if WINDOWS and sys.prefix != sys.base_prefix:
+        # A virtual environment's python.exe only starts the real one, which is the process to watch and to kill.
+        python, environment["__PYVENV_LAUNCHER__"] = getattr(sys, "_base_executable", python), python
+    command = [python, "-P", "-c", f"from {__name__} import _serve; _serve()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
         assert child.stdin and child.stdout
         try:
             pickle.dump((room, code_bytes), child.stdin)
             pickle.dump((function, arguments), child.stdin)
             child.stdin.flush()
-            if room is not None:
+            if room is not None or WINDOWS:  # There, Ctrl-C would not interrupt the read below.
                 _watch_until_reply(child, room)
             result: T | Exception = pickle.load(child.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
@@ -146,16 +161,21 @@ def _call_once(
     return result
 
 
-def _watch_until_reply(child: subprocess.Popen[bytes], room: int) -> None:
+def _watch_until_reply(child: subprocess.Popen[bytes], room: int | None) -> None:
     """Return when the child has replied or ended. Raise _PassedItsRoom if it outgrows `room` before that."""
     assert child.stdout
-    replies = select.poll()
-    replies.register(child.stdout, select.POLLIN)
-    with Path(f"/proc/{child.pid}/statm").open("rb", buffering=0) as sizes:
-        while not replies.poll(1000 * _WATCH_SECONDS):
-            resident_pages = int(os.pread(sizes.fileno(), 256, 0).split()[1])
-            if resident_pages * mmap.PAGESIZE > room:
+    while not has_bytes_to_read(child.stdout.fileno(), _WATCH_SECONDS):
+        if room is not None and resident_bytes(child.pid) > room:
+            if LINUX:
                 raise _PassedItsRoom
+            _warn_of_overrun()
+
+
+@cache
+def _warn_of_overrun() -> None:
+    logging.getLogger("tightrope").warning(
+        "preparing has passed the budget, which only Linux can hold it to; `tightrope prepare` can do it beforehand"
+    )
 
 
 # The rest of this module is for code that runs in a child.
@@ -170,6 +190,8 @@ def spare_bytes() -> int:
     """Give how much more this process may allocate."""
     if _own_room is None:
         return usable_bytes()
+    if not LINUX:
+        return max(_LEAST_SPARE_BYTES, _own_room - resident_bytes())
     import resource
 
     limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
@@ -187,7 +209,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def allow_reservations() -> None:
     """Lift the kernel's limit, for a library that reserves far more than it touches. The parent still watches."""
-    if _own_room is not None:
+    if _own_room is not None and LINUX:
         import resource
 
         _, most = resource.getrlimit(resource.RLIMIT_DATA)
@@ -214,6 +236,9 @@ def shed_library_pages() -> None:
 
 def _limit_self(room: int, code_bytes: int) -> None:
     global _own_room
+    _own_room = room
+    if not LINUX:
+        return
     import resource
 
     # Importing numpy reserves a large buffer that it does not touch, which must not count against the room.
@@ -223,7 +248,6 @@ def _limit_self(room: int, code_bytes: int) -> None:
     limit = untouched + room - code_bytes
     _, most = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (limit if most == resource.RLIM_INFINITY else min(limit, most), most))
-    _own_room = room
 
 
 def _use_small_stacks() -> None:
@@ -234,8 +258,8 @@ def _use_small_stacks() -> None:
     libc().pthread_setattr_default_np(attributes)
 
 
-def _die_with_parent() -> None:
-    os.read(0, 1)  # Returns only when the parent's end of the pipe closes.
+def _die_with_parent(requests: int) -> None:
+    os.read(requests, 1)  # Returns only when the parent's end of the pipe closes.
     os._exit(1)
 
 
@@ -243,12 +267,16 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports Ctrl-C.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Engines print.
-    room, code_bytes = pickle.load(sys.stdin.buffer)
+    # On Windows, loading a library such as numpy's hangs while another thread is reading the standard input.
+    requests = os.fdopen(os.dup(0), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    room, code_bytes = pickle.load(requests)
     if room is not None:
         _limit_self(room, code_bytes)
     try:
-        function, arguments = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_die_with_parent, daemon=True).start()
+        function, arguments = pickle.load(requests)
+        threading.Thread(target=_die_with_parent, args=(requests.fileno(),), daemon=True).start()
         result = function(*arguments)
     except Exception as error:
         if is_out_of_memory(error):
@@ -261,3 +289,4 @@ def _serve() -> None:
         sys.stderr.flush()
     pickle.dump(result, replies)
     replies.flush()
+    os._exit(0)  # On Windows, closing the requests would wait for the thread that reads them.

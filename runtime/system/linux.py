@@ -16,6 +16,8 @@ THREAD_HEAP_BYTES = 64 * MiB  # The size of one of glibc's per-thread heaps.
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _LARGE_BLOCK_BYTES = 128 * KiB
+_STATUS = Path("/proc/self/status")
+_CGROUP_ROOT, _CGROUP_MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @cache
@@ -31,9 +33,10 @@ def libc() -> ctypes.CDLL:
     return library
 
 
-def resident_bytes() -> int:
-    """Give this process's resident memory."""
-    descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # This is on the hot path, where pathlib takes too long.
+def resident_bytes(pid: int | None = None) -> int:
+    """Give the resident memory of a child, or of this process."""
+    # This is on the hot path, where pathlib takes too long.
+    descriptor = os.open(f"/proc/{pid or 'self'}/statm", os.O_RDONLY)
     try:
         return int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE
     finally:
@@ -41,9 +44,23 @@ def resident_bytes() -> int:
 
 
 def status_bytes(name: str) -> int:
-    """Give one of the kernel's finer figures for this process, such as RssAnon or VmHWM."""
-    lines = Path("/proc/self/status").read_bytes().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(name.encode())) * KiB
+    """Give one of the kernel's finer figures for this process, such as RssAnon or VmHWM.
+
+    gVisor has none of them. All that is resident then counts as anonymous, and as the peak.
+    """
+    for line in _STATUS.read_bytes().splitlines():
+        if line.startswith(name.encode()):
+            return int(line.split()[1]) * KiB
+    return 0 if name == "RssFile" else resident_bytes()
+
+
+def reset_peak() -> bool:
+    """Start VmHWM again from what is resident now, or return False if that cannot be done."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return b"VmHWM" in _STATUS.read_bytes()
 
 
 def trim_heap(freed_bytes: int = THREAD_HEAP_BYTES) -> None:
@@ -83,7 +100,7 @@ def map_large_blocks() -> None:
 def usable_bytes() -> int:
     """Give the most that this process may hold: the machine's memory, or less in a container."""
     limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    for name in ("memory.max", "memory.limit_in_bytes"):
+    for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):  # Past memory.high, it is slowed to a crawl.
         limits += (int(limit) for (limit,) in _cgroup_values("memory", name) if limit != "max")
     return min(limits)
 
@@ -100,14 +117,13 @@ def usable_cores() -> int:
 
 def _cgroup_values(controller: str, *names: str) -> Iterator[list[str]]:
     """Give the words in the named files, for this process's control group and each above it, in cgroup v1 or v2."""
-    root, membership = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-    if not membership.exists():
+    if not _CGROUP_MEMBERSHIP.exists():
         return
-    for line in membership.read_text().splitlines():
+    for line in _CGROUP_MEMBERSHIP.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
         for level in (Path(group), *Path(group).parents):
-            files = [root / controllers / level.relative_to("/") / name for name in names]
+            files = [_CGROUP_ROOT / controllers / level.relative_to("/") / name for name in names]
             if all(os.access(file, os.R_OK) for file in files):
                 yield [word for file in files for word in file.read_text().split()]

@@ -14,13 +14,14 @@ from typing import Any
 from onnx import ModelProto, TypeProto, helper
 
 from tightrope.runtime import cache
-from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
+from tightrope.runtime.backends.measuring import NoBudgetCaller
 from tightrope.runtime.backends.openvino.engine import cause_of, core, has_bf16, ov
 from tightrope.runtime.backends.openvino.inspect import is_ir, names_of
 from tightrope.runtime.backends.openvino.model import MODEL_STEM, STREAMS, CompiledModel, CompileRecipe, reshape
 from tightrope.runtime.backends.steps import Known, Measurement, OptimisedPart, Part, ProbeFeed, Steps
 from tightrope.runtime.onnx.inspect import inferred_types
 from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes, status_bytes, trim_heap, usable_cores
+from tightrope.runtime.system.peaks import peak_growth
 from tightrope.schemas.errors import EngineError, TightropeError
 from tightrope.schemas.facts import Job, ModelFacts
 from tightrope.schemas.units import KiB, MiB

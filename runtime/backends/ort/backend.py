@@ -14,7 +14,7 @@ from tightrope.runtime.backends.identity import accelerator_nodes, cpu_identity,
 from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.model import CpuModel, CpuRecipe
-from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
+from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE, warn_if_weights_are_copied
 from tightrope.runtime.backends.ort.options import checked
 from tightrope.runtime.backends.steps import Steps
 from tightrope.schemas.errors import EngineError
@@ -68,6 +68,7 @@ class OrtBackend(Backend):
 
     def start(self) -> None:
         self.resize_work(KiB)
+        warn_if_weights_are_copied()
 
     def open(self, file: ModelFile, segment: Segment, settings: Settings, threads: int) -> Model:
         source = cache.folder_of("segments", segment.key) if file.data is None else file.data

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tightrope.runtime.backends.ort.options import CUSTOM_OPS, PARALLEL_OPS, session_entries
+from tightrope.runtime.system.cpu import arm_features
 from tightrope.schemas.errors import EngineError
 
 WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
@@ -20,7 +23,9 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-_WARNINGS, _FATAL_ONLY = 2, 4
+_WARNINGS, _ERRORS, _FATAL_ONLY = 2, 3, 4
+_OLDEST = (1, 23)  # Before it, an allocator could not be registered twice.
+_CAN_DISABLE_KLEIDIAI = (1, 25)
 # y = Neg(x), as ONNX.
 TRIVIAL_MODEL = bytes.fromhex(
     "08083a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042040a00100d"
@@ -35,7 +40,37 @@ def ort() -> Any:
         import onnxruntime
     except ImportError as error:
         raise EngineError(f"cannot import onnxruntime ({error}); run `pip install onnxruntime`") from error
+    if (0, 0) < release() < _OLDEST:
+        raise EngineError(f"onnxruntime {onnxruntime.__version__} is too old; install 1.23 or later")
     return onnxruntime
+
+
+@cache
+def release() -> tuple[int, int]:
+    """Give onnxruntime's major and minor version without importing it, or zeros if it is missing.
+
+    Its package says that truly, even where several wheels have been installed over each other.
+    """
+    spec = find_spec("onnxruntime")
+    source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
+    found = re.search(rb'__version__ = "(\d+)\.(\d+)', source)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def quieten_default_logger() -> None:
+    """Keep onnxruntime from printing warnings that belong to no session. This holds for the whole process."""
+    if _severity() != _WARNINGS:
+        ort().set_default_logger_severity(_ERRORS)
+
+
+def warn_if_weights_are_copied() -> None:
+    """Warn where KleidiAI would run and cannot be turned off."""
+    if "SME" in arm_features() and release() < _CAN_DISABLE_KLEIDIAI:
+        logging.getLogger("tightrope").warning(
+            "on this CPU, onnxruntime %s keeps copies of convolutions' weights, which can pass the budget; "
+            "install 1.25 or later",
+            ort().__version__,
+        )
 
 
 def _severity() -> int:
@@ -55,6 +90,8 @@ def session_options(optimize: str, threads: int, entries: Mapping[str, Any]) -> 
         "session.force_spinning_stop": 1,  # Or the threads of one segment would spin against those of the next.
         "session.use_device_allocator_for_initializers": 1,
     }
+    if "SME" in arm_features():
+        defaults["mlas.disable_kleidiai"] = 1  # Its convolutions copy their weights when they run, and keep the copies.
     for key, value in session_entries(defaults | dict(entries)).items():
         options.add_session_config_entry(key, value)
     if entries.get(PARALLEL_OPS, 1) > 1:

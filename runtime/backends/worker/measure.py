@@ -35,7 +35,8 @@ def _read(pid: int) -> _Reading:
     sizes = {words[0]: int(words[1]) * KiB for words in lines if words[-1] == "kB"}
     with suppress(OSError):  # Without the reset, peaks are too high, which is the safe side.
         Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return _Reading(sizes["VmRSS:"] - sizes.get("RssShmem:", 0), sizes.get("RssAnon:", 0), sizes["VmHWM:"])
+    resident = sizes["VmRSS:"]  # gVisor has no other figure.
+    return _Reading(resident - sizes.get("RssShmem:", 0), sizes.get("RssAnon:", 0), sizes.get("VmHWM:", resident))
 
 
 @dataclass(slots=True)
