@@ -45,6 +45,9 @@ class Caller(Protocol):
     def on_cancel(self, stop: Callable[[], None]) -> None:
         """Give the executor a way to stop this run from another thread."""
 
+    def urgency(self) -> tuple[int, int]:
+        """Give the priority of the run's first item, and that item's number in order of arrival."""
+
 
 @dataclass(frozen=True, slots=True)
 class Device:
@@ -194,6 +197,11 @@ class DeviceFinder:
         except EngineError:  # Its engine runs in a worker.
             present = {}
         return present.get(self.device, Device(self.device))
+
+    def host_bytes(self, facts: ModelFacts) -> int:
+        """Give about how much more of the host's memory it would take to run this model on the device."""
+        sessions = sum(segment.fixed_bytes for segment in facts.segments)
+        return facts.engine_bytes + sessions + max(segment.open_bytes for segment in facts.segments)
 
     def used_bytes(self) -> int | None:
         """Give how much of the device's memory is taken, if that can be told. It is asked before `start` too."""

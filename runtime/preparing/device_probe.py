@@ -17,9 +17,14 @@ from tightrope.runtime.planning.estimate import Probes, declared_probes
 from tightrope.runtime.preparing.devices import devices_of
 from tightrope.runtime.preparing.facts import facts_of
 from tightrope.runtime.preparing.jobs import job_for
+from tightrope.runtime.system.child import room_for_child
 from tightrope.schemas.errors import EngineError, PipelineError, TightropeError, did_you_mean
 from tightrope.schemas.facts import HOST, Settings
 from tightrope.schemas.spec import DeviceSpec
+from tightrope.schemas.units import MiB, format_size
+
+_NUMBERED = ("cuda", "ascend", "bpu")  # Without its number, each of these means the first of its kind.
+_ITEM_BYTES = 24 * MiB  # About what the host needs for its own part of a pipeline: lanes, decoding and waiting items.
 
 
 def find_candidates(
@@ -32,8 +37,9 @@ def find_candidates(
         use = graph.models[model]
         engine, stated = use.source.engine, use.spec.device or defaults.device
         if stated and stated != "auto":
-            candidates[model] = [Candidate(stated, placement_on(stated, model, use, defaults, backends))]
-            named.setdefault(engine, set()).add(stated)
+            name = f"{stated}:0" if stated in _NUMBERED else stated
+            candidates[model] = [Candidate(stated, placement_on(name, model, use, defaults, backends))]
+            named.setdefault(engine, set()).add(name)
             continue
         present = {device.name: device for device in _present_devices(engine)}
         found = []
@@ -112,4 +118,8 @@ def _measured(candidate: Candidate, use: ModelUse, probes: Probes, backends: Bac
         facts = facts_of(backends[placement.backend], job, content_digest(use.source))
     except (EngineError, PipelineError) as error:
         return replace(candidate, problem=error)
+    host_bytes, room = backends[placement.backend].host_bytes(facts) + _ITEM_BYTES, room_for_child()
+    if placement.place != HOST and room is not None and host_bytes > room:
+        problem = f"it takes about {format_size(host_bytes)} on the host, where the budget leaves {format_size(room)}"
+        return replace(candidate, problem=EngineError(problem))
     return replace(candidate, facts=facts, input_bytes=tuple(probe.type.nbytes for probe in probes.values()))

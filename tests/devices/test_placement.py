@@ -71,14 +71,16 @@ def test_a_model_that_names_no_device_follows_its_producer(device):
     ("name", "said"),
     [
         ("cuda:0", r"cannot use cuda:0: .*onnxruntime-gpu"),
-        ("ascend:0", r"no CANNExecutionProvider.*onnxruntime-cann"),
+        ("ascend:0", r"needs numpy 1.*compile the model to an \.om file"),
         ("NoSuchExecutionProvider", r"no NoSuchExecutionProvider.*`library`"),
-        ("cuda", r"did you mean 'cuda:0'"),
+        ("cuda", r"cannot use cuda:0"),
+        ("gpu:0", r"did you mean 'cuda:0'"),
     ],
 )
 def test_a_missing_device_is_an_error_with_its_fix(name, said, absent):
+    absent("cuda:0")
     with pytest.raises(EngineError, match=said):
-        Pipeline(one_model(A), device=absent(name))
+        Pipeline(one_model(A), device=name)
 
 
 def test_a_budget_for_a_place_that_does_not_exist_is_refused():
@@ -115,7 +117,7 @@ def test_the_devices_command_and_a_missing_driver(webgpu, tmp_path):
     assert done.returncode == 2 and "cannot use webgpu" in done.stderr and "Traceback" not in done.stderr
 
 
-def test_what_cuda_tensorrt_and_cann_are_told():
+def test_what_cuda_and_tensorrt_are_told():
     cuda = provider_for("cuda:1")
     asked = {"tensorrt": True, "gpu_mem_limit": 5, "session.x": 1, "trt_max_workspace_size": 7}
     (first, tensorrt), (second, rest) = cuda.chain(cuda.precision_options("fp16", asked) | asked)
@@ -123,9 +125,6 @@ def test_what_cuda_tensorrt_and_cann_are_told():
     assert tensorrt.items() >= {"device_id": "1", "trt_fp16_enable": "True", "trt_max_workspace_size": "7"}.items()
     assert rest.items() >= {"device_id": "1", "gpu_mem_limit": "5"}.items()
     assert not any(key.startswith(("trt", "session", "tensorrt")) for key in rest)
-    cann = provider_for("ascend:2")
-    ((_, told),) = cann.chain(cann.precision_options("original", {}))
-    assert (told["device_id"], told["precision_mode"]) == ("2", "must_keep_origin_dtype")
 
 
 def test_tensorrt_gets_its_profile_from_shapes_and_batch():

@@ -9,6 +9,7 @@ from typing import Any
 from tightrope.schemas.errors import PipelineError, did_you_mean
 
 CUSTOM_OPS, PARALLEL_OPS, LIBRARY, TENSORRT = _OURS = ("custom_ops", "parallel_ops", "library", "tensorrt")
+_GRAPH_CAPTURE = ("enable_cuda_graph", "trt_cuda_graph_enable")
 
 
 def as_text(value: Any) -> str:
@@ -46,6 +47,12 @@ def checked(options: Mapping[str, Any], device: str, folder: Path) -> dict[str, 
         raise PipelineError(f"the option `{TENSORRT}` is true or false, not {options[TENSORRT]!r}")
     if options.get(TENSORRT) and not device.startswith("cuda:"):
         raise PipelineError(f"the option `{TENSORRT}` needs a device such as cuda:0, not {device}")
+    for key in _GRAPH_CAPTURE:
+        if as_text(options.get(key, 0)).lower() not in ("0", "false"):
+            raise PipelineError(
+                f"the option `{key}` would give wrong answers, so leave it out: a captured graph keeps the addresses "
+                "of its first run's tensors, and each item has its own"
+            )
     libraries = options.get(CUSTOM_OPS)
     if libraries is not None:
         listed = libraries if isinstance(libraries, list | tuple) else [libraries]

@@ -8,16 +8,16 @@ from importlib.util import find_spec
 from typing import Any
 
 from tightrope.runtime import cache
-from tightrope.runtime.backends.base import Backend, Device, Model
+from tightrope.runtime.backends.base import Device, Model
 from tightrope.runtime.backends.identity import package_identity
 from tightrope.runtime.backends.ort.backend import OrtBackend
-from tightrope.runtime.backends.ort.device.connection import DeviceConnection, OrtTensor, connect
+from tightrope.runtime.backends.ort.device.connection import DeviceConnection, OrtTensor, connect, is_connected
 from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
 from tightrope.runtime.backends.ort.device.providers import provider_for
 from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE
 from tightrope.runtime.backends.steps import Steps
 from tightrope.schemas.errors import EngineError
-from tightrope.schemas.facts import HOST, Job, ModelFile, Segment, Settings
+from tightrope.schemas.facts import HOST, Job, ModelFacts, ModelFile, Segment, Settings
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.values import Array
 
@@ -73,11 +73,23 @@ class OrtDeviceBackend(OrtBackend):
         source = cache.folder_of("segments", segment.key) if file.data is None else file.data
         return DeviceModel(self._connection, source, DeviceRecipe(**segment.recipe), settings, segment.open_bytes)
 
-    # Each session has its own work memory, and none is in the CPU's arena.
-    resize_work, close = Backend.resize_work, Backend.close
+    def host_bytes(self, facts: ModelFacts) -> int:
+        reaching = 0 if is_connected(self._provider) else DeviceRecipe(**facts.segments[0].recipe).reaching_bytes
+        return super().host_bytes(facts) + reaching
+
+    def resize_work(self, nbytes: int) -> None:
+        """Each session has its own work memory, so the work block is only the room for tensors that await reuse."""
+        if self._connection.pool:
+            self._connection.pool.grant(self, nbytes)
 
     def release_work(self) -> None:
         self._connection.synchronise()
+        if self._connection.pool:
+            self._connection.pool.empty()
+
+    def close(self) -> None:
+        if is_connected(self._provider):
+            self.resize_work(0)
 
     def upload(self, array: Array) -> OrtTensor:
         return self._connection.upload(array)
@@ -95,4 +107,4 @@ class OrtDeviceBackend(OrtBackend):
         return self._connection.borrow(foreign)
 
     def lend(self, tensor: OrtTensor) -> Any:
-        return tensor.value if self._provider.has_dlpack else None
+        return tensor.lend() if self._provider.has_dlpack else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from tightrope.runtime.backends.ort.device.pool import TensorPool
 from tightrope.runtime.backends.ort.device.providers import Provider
 from tightrope.runtime.backends.ort.engine import TRIVIAL_MODEL, ort, session_options
 from tightrope.runtime.system.child import allow_reservations
+from tightrope.runtime.system.memory import resident_bytes
 from tightrope.schemas.dtypes import FROM_ONNX
 from tightrope.schemas.errors import EngineError, InputError, TightropeError
 from tightrope.schemas.types import TensorType, plain_shape
@@ -25,19 +28,29 @@ _connecting = threading.Lock()
 
 
 class OrtTensor(Typed):
-    """A tensor in a device's memory. It is freed in its turn, when the last reference to it goes."""
+    """A tensor in a device's memory. When the last reference to it goes, it is freed or returns to its pool."""
 
-    __slots__ = ("_turn", "_type", "value")
+    __slots__ = ("_pool", "_turn", "_type", "value")
 
-    def __init__(self, value: Any, turn: AbstractContextManager[object]) -> None:
-        self.value, self._turn = value, turn
+    def __init__(self, value: Any, turn: AbstractContextManager[object], pool: TensorPool | None = None) -> None:
+        self.value, self._turn, self._pool = value, turn, pool
         self._type = TensorType(FROM_ONNX.get(value.element_type()), tuple(value.shape()))
 
     @property
     def type(self) -> TensorType:
         return self._type
 
+    def lend(self) -> Any:
+        """Give its value to another library, which may keep that for longer, so it is never used again."""
+        self._pool = None
+        return self.value
+
     def __del__(self) -> None:
+        if self._pool and not sys.is_finalizing():
+            held = [self.value]
+            del self.value
+            self._pool.release(self._type, held)
+            return
         with self._turn:
             del self.value
 
@@ -46,6 +59,7 @@ class DeviceConnection:
     """The process has one for each device, since onnxruntime has one context for it, set up by its first session."""
 
     def __init__(self, provider: Provider, options: Mapping[str, Any]) -> None:
+        resident_before = resident_bytes()
         self.provider = provider
         self.device = provider.describe(options)
         # WebGPU records all work in one queue, which has no lock of its own.
@@ -54,14 +68,19 @@ class DeviceConnection:
         self._where: dict[str, Any] = {"device_type": provider.memory_kind, "device_id": provider.index}
         if plugins:
             self._where = {"memory_info": plugins[0].memory_info(ort().OrtDeviceMemoryType.DEFAULT)}
+        self.pool: TensorPool | None = None
         try:
-            self._first = provider.session(TRIVIAL_MODEL, session_options("none", 1, {}), options)
-            self._first.run(None, {"x": np.zeros((), np.float32)})
+            if provider.has_arenas and provider.memory_kind:
+                self.pool = TensorPool(provider, options)
+            else:
+                self._first = provider.session(TRIVIAL_MODEL, session_options("none", 1, {}), options)
+                self._first.run(None, {"x": np.zeros((), np.float32)})
         except TightropeError:
             raise
         except Exception as error:
             raise provider.missing(str(error).strip()) from None
         self._marker = self.empty(TensorType("float32", (1,))) if provider.runs_later else None
+        self.host_bytes = max(0, resident_bytes() - resident_before)  # What reaching the device took on the host.
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
@@ -76,6 +95,8 @@ class DeviceConnection:
 
     def empty(self, kind: TensorType) -> OrtTensor:
         with self.doing(f"allocate {kind}"):
+            if self.pool:
+                return OrtTensor(self.pool.take(kind), self.turn, self.pool)
             value = ort().OrtValue.ortvalue_from_shape_and_type(kind.shape, np.dtype(kind.dtype), **self._where)
             return OrtTensor(value, self.turn)
 
@@ -116,6 +137,11 @@ class DeviceConnection:
             return OrtTensor(ort().OrtValue.from_dlpack(foreign.__dlpack__(stream=_DEFAULT_STREAM)), self.turn)
         except Exception as error:
             raise InputError(f"cannot borrow this tensor, which must be contiguous: {error}") from None
+
+
+def is_connected(provider: Provider) -> bool:
+    """Say whether this process has reached the provider's device."""
+    return provider.device in _connections
 
 
 def connect(provider: Provider, options: Mapping[str, Any]) -> DeviceConnection:

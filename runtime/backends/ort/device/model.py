@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import threading
+import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ import numpy as np
 
 from tightrope.runtime.backends.base import Caller, Model
 from tightrope.runtime.backends.ort.device.connection import DeviceConnection, OrtTensor
+from tightrope.runtime.backends.ort.device.pool import shrinking
 from tightrope.runtime.backends.ort.engine import run_options, session_options
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.system.memory import trim_heap
@@ -31,6 +35,9 @@ class DeviceRecipe:
     lifted: Sequence[tuple[str, str, Sequence[int], int]] = ()  # Name, dtype, shape, and offset in the weights file.
     outputs: Sequence[tuple[str, Sequence[int]] | None] = ()  # Dtype and shape, where no input can change them.
     keeps_session: bool = False
+    # Its weights' size includes what its arena keeps after a run on inputs of these shapes. None is for measuring.
+    measured_shapes: Sequence[Sequence[int]] | None = None
+    reaching_bytes: int = 0  # What reaching the device takes on the host.
 
 
 class DeviceModel(Model):
@@ -51,6 +58,8 @@ class DeviceModel(Model):
         self._options = {**recipe.options, **settings.options}
         self._heap_bytes = heap_bytes
         self._lock = threading.Lock()
+        self._running = threading.Lock()
+        self._arena_shapes: list[list[int]] | None = None  # The inputs' shapes in the runs that filled the arena.
         self._weights: dict[str, OrtTensor] = {}
         self._input_names: list[str] = []
         self._output_names: list[str] = []
@@ -83,9 +92,48 @@ class DeviceModel(Model):
         return self._connection.upload(array.reshape(shape))
 
     def run(self, inputs: Sequence[Any], caller: Caller) -> Sequence[Any]:
+        fed = dict(zip(self._input_names, inputs, strict=True))
+        if not self._connection.provider.has_arenas:
+            return self._run(fed, caller)
+        with self._running:  # Runs that overlapped would leave the arena larger than it was measured.
+            shapes = [
+                tensor.value.shape() if isinstance(tensor, OrtTensor) else list(tensor.shape) for tensor in inputs
+            ]
+            may_keep_arena = False
+            try:
+                outputs = self._run(fed, caller)
+                may_keep_arena = self._arena_shapes in (None, shapes) and self._is_within_measure(shapes)
+                return outputs
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # They hold tensors in the arena.
+                raise
+            finally:
+                self._arena_shapes = shapes if may_keep_arena else None
+                if not may_keep_arena:
+                    self._shrink_arena(fed)
+
+    def _is_within_measure(self, shapes: Sequence[Sequence[int]]) -> bool:
+        """Say whether no axis of any input is longer than it was when the segment was measured."""
+        measured = self._recipe.measured_shapes
+        if measured is None:
+            return True
+        if list(map(len, shapes)) != list(map(len, measured)):
+            return False
+        return all(size <= most for size, most in zip(chain(*shapes), chain(*measured), strict=True))
+
+    def _shrink_arena(self, fed: Mapping[str, Any]) -> None:
+        """Only the end of a run shrinks an arena, and then its outputs are still there. So this is a cancelled run."""
+        options = shrinking(self._connection.provider)
+        options.terminate = True
+        with suppress(Exception):
+            if self._connection.provider.memory_kind:
+                self._run_bound(fed, None, options)
+            else:
+                self.session.run(self._output_names, fed, options)
+
+    def _run(self, fed: Mapping[str, Any], caller: Caller) -> Sequence[Any]:
         options, connection = run_options(), self._connection
         caller.on_cancel(partial(setattr, options, "terminate", True))
-        fed = dict(zip(self._input_names, inputs, strict=True))
         if connection.provider.memory_kind is None:
             with connection.doing("run it"):
                 arrays = self.session.run(self._output_names, fed, options)
@@ -139,6 +187,6 @@ class DeviceModel(Model):
         with self._lock, self._connection.turn:
             self._weights, self.must_open = {}, True
             if session:
-                self.session = None
+                self.session = self._arena_shapes = None
             self._connection.synchronise()
         trim_heap(self._heap_bytes)

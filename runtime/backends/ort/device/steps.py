@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from tightrope.runtime import cache
-from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
+from tightrope.runtime.backends.measuring import NoBudgetCaller
 from tightrope.runtime.backends.ort.device import files as device_files
 from tightrope.runtime.backends.ort.device.connection import DeviceConnection
 from tightrope.runtime.backends.ort.device.model import DeviceModel, DeviceRecipe
@@ -28,6 +28,7 @@ from tightrope.runtime.backends.steps import Known, Measurement, OptimisedPart, 
 from tightrope.runtime.onnx.inspect import declared_type, type_of_output
 from tightrope.runtime.onnx.skeleton import bytes_of, tensors_in
 from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, resident_bytes, status_bytes, trim_heap
+from tightrope.runtime.system.peaks import peak_growth
 from tightrope.schemas.dtypes import DTYPES
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, Settings
@@ -37,6 +38,8 @@ from tightrope.schemas.values import Array
 
 _SESSION_BYTES = 256 * KiB
 _DRIVER_BYTES = 8 * MiB  # What a driver gathers on the host beyond what one model shows.
+# The room in each lane for tensors that await reuse.
+_ITEMS_IN_POOL, _LEAST_POOL_BYTES, _MOST_POOL_BYTES = 2, 256 * KiB, 4 * MiB
 _FALLBACKS = {"prefer_fp32": ("fp32", "original"), "prefer_fp16": ("fp16", "original"), "fastest": ("fp16", "original")}
 
 
@@ -95,9 +98,11 @@ class DeviceSteps(Steps):
         self._precision = precision
         self._on_cpu: dict[tuple[str, ...], Counter[str]] = {}  # By the part's outputs.
         self._host_bytes = 0
+        self._tensor_bytes: dict[tuple[str, ...], int] = {}  # Those of each part's inputs and outputs.
 
     def begin(self, model: onnx.ModelProto | None) -> None:
         self._on_cpu.clear()
+        self._tensor_bytes.clear()
         if model is not None and self._precision == "fp32" and device_files.has_halves(model):
             device = self._provider.device
             raise EngineError(f"its weights are fp16, so it cannot run in fp32 on {device}; use `original`")
@@ -137,9 +142,19 @@ class DeviceSteps(Steps):
         return replace(recipe, options={**recipe.options, **kept})
 
     def measure(self, optimised: OptimisedPart, feed: ProbeFeed | None) -> Measurement:
+        recipe = self._recipe_of(optimised)
+        try:
+            return self._measure(optimised, recipe, feed)
+        except EngineError:
+            # Where TensorRT takes only parts of the graph, it wants profiles for the tensors between them too, or none.
+            unbounded = {key: value for key, value in recipe.options.items() if not key.startswith("trt_profile_")}
+            if unbounded == recipe.options:
+                raise
+        return self._measure(optimised, replace(recipe, options=unbounded), feed)
+
+    def _measure(self, optimised: OptimisedPart, recipe: DeviceRecipe, feed: ProbeFeed | None) -> Measurement:
         part, connection, provider = optimised.part, self._connection, self._provider
         assert part.piece
-        recipe = self._recipe_of(optimised)
         lifted = [math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in recipe.lifted]
         weight_bytes = sum(lifted) or sum(map(bytes_of, tensors_in(part.piece.model.graph)))
         inputs: Sequence[Any] | None = feed.arrays if feed else None
@@ -165,12 +180,19 @@ class DeviceSteps(Steps):
             self._host_bytes += max(0, resident_bytes() - resident - fixed_bytes)
         if isinstance(optimised.source, Path):
             recipe = replace(recipe, outputs=[_fixed_type(kind) for kind in types])
+        fed = feed.arrays if feed and run.outputs is not None else ()
+        recipe = replace(recipe, measured_shapes=[array.shape for array in fed], reaching_bytes=connection.host_bytes)
+        tensor_bytes = sum(array.nbytes for array in (*fed, *(run.outputs or ())))
+        self._tensor_bytes[part.outputs] = max(tensor_bytes, self._tensor_bytes.get(part.outputs, 0))
+        scratch_bytes = run.scratch_bytes
+        if provider.has_arenas and not provider.memory_kind:  # The session copies the inputs into its arena.
+            scratch_bytes += sum(array.nbytes for array in fed)
         weights_in_ram = weight_bytes if connection.device.shares_ram else 0
         segment = optimised.segment(
             weight_bytes=weight_bytes,
             fixed_bytes=fixed_bytes,
             open_bytes=max(run.compiling_bytes, 2 * max(lifted, default=0), opening() - weights_in_ram),
-            scratch_bytes=run.scratch_bytes,
+            scratch_bytes=scratch_bytes,
             recipe=asdict(recipe),
         )
         return Measurement(segment, types, run.outputs, seconds=run.seconds, refusal=run.refusal)
@@ -199,13 +221,16 @@ class DeviceSteps(Steps):
         return infer_tensors(model, inputs, self.job.settings.options)
 
     def finish(self, facts: ModelFacts) -> ModelFacts:
-        notes = list(facts.notes)
+        notes = [*facts.notes, *self._provider.notes(self._precision, self.job.settings.options)]
         on_cpu = sum(self._on_cpu.values(), Counter[str]())
         if on_cpu:
             listed = ", ".join(f"{count} {op}" for op, count in sorted(on_cpu.items()))
             notes.append(f"onnxruntime runs these nodes on the CPU, with copies of its own: {listed}")
         if self._provider.lifts_weights and self.job.file.data is not None:
             notes.append(f"with `cache: false`, {self._provider.device} never frees its weights")
+        if self._connection.pool:
+            wanted = _ITEMS_IN_POOL * sum(self._tensor_bytes.values())
+            facts = facts.with_more_work(min(_MOST_POOL_BYTES, max(_LEAST_POOL_BYTES, wanted)))
         engine_bytes = _DRIVER_BYTES + self._host_bytes
         return replace(facts, engine_bytes=engine_bytes, precision=self._precision, notes=tuple(notes))
 
