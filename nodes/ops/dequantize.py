@@ -17,7 +17,7 @@ _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Dequantize(Op):
-    """Turn quantised integers into float32: `(value - zero_point) * scale`."""
+    """Turn quantised integers into float32: `(value - zero_point) * scale`. Without `scale`, floats pass through."""
 
     scale: _Scale | Annotated[tuple[_Scale, ...], Field(min_length=1)] | None = None
     """One number, or one for each channel. Without it, all three parameters come from the model."""
@@ -38,16 +38,23 @@ class Dequantize(Op):
     def bind(self, context: Context) -> Self:
         if self.scale is not None:
             return self
-        declared = expect_tensor(context.given[0]).quantization if context.given else None
+        given = expect_tensor(context.given[0]) if context.given else TensorType()
+        if self._passes_through(given) and not self.model_fields_set & {"zero_point", "axis"}:
+            return self
+        declared = given.quantization
         if declared is None:
             raise ValueError("needs `scale`, since its input is not an output that a model declares as quantised")
         if stated := self.model_fields_set & {"zero_point", "axis"}:
             raise ValueError(f"give `scale` with `{min(stated)}`, or leave both to the model")
         return self.model_copy(update=asdict(declared))
 
+    def _passes_through(self, given: TensorType) -> bool:
+        """A compiler may put this step inside the model, and one pipeline should serve both kinds of file."""
+        return self.scale is None and "float" in (given.dtype or "")
+
     def contract(self, tensor: Type) -> Contract:
         given = expect_tensor(tensor)
-        if given.dtype and "int" not in given.dtype:
+        if given.dtype and "int" not in given.dtype and not self._passes_through(given):
             raise Mismatch(
                 "needs quantised integers", instead=f"not {given}", advice="`cast` changes the type of other tensors"
             )

@@ -4,7 +4,7 @@ version: 1
 inputs:
   photo: image
 models:
-  resnet: resnet50.hbm      # NHWC int8 in, quantised scores out
+  resnet: resnet50.hbm      # NHWC int8 in, scores out, quantised or float
 nodes:
   rgb:    {op: decode, in: photo, max_side: 2048}
   small:  {op: resize, size: {like: resnet}}

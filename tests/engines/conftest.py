@@ -1,5 +1,6 @@
 import gc
 import importlib
+import json
 
 import pytest
 
@@ -27,12 +28,30 @@ def npu(fakes):
     assert device.leftovers() == []
 
 
+class Board:
+    """The fake BPU, which is in a worker."""
+
+    def __init__(self, folder, monkeypatch):
+        self._log, self._fault, self._monkeypatch = folder / "bpu.log", folder / "bpu.fault", monkeypatch
+        monkeypatch.setenv("FAKE_BPU_LOG", str(self._log))
+        monkeypatch.setenv("FAKE_BPU_FAULT", str(self._fault))
+
+    def limit_to(self, nbytes):
+        self._monkeypatch.setenv("FAKE_BPU_CAPACITY", str(nbytes))
+
+    def refuse_next_task(self):
+        self._fault.touch()
+
+    def forget(self):
+        self._log.write_text("")
+
+    def events(self, kind):
+        return [details for what, *details in map(json.loads, self._log.read_text().splitlines()) if what == kind]
+
+
 @pytest.fixture
-def board(fakes):
-    board = importlib.import_module("hbm_runtime").board
-    board.capacity, board.loads, board.runs = 1 << 30, 0, []
-    yield board
-    assert not board.loaded
+def board(fakes, tmp_path, monkeypatch):
+    return Board(tmp_path, monkeypatch)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto
 
 from support.graphs import layers, model, node, one_model, plain, scale
 from support.vendors import FAKES, chain, om
@@ -66,6 +67,36 @@ def test_device_run_mode_policy_and_a_model_kept_off_the_disk(npu, tmp_path, mon
     assert not list((tmp_path / "cache").rglob("answer.json"))
 
 
+def test_a_boards_memory_counts_against_the_hosts_budget_too(npu, tmp_path):
+    spec, smallest = one_model(om(scale(), tmp_path / "m.om", work=40_000_000), device=NPU), []
+    for npu.run_mode in (1, 0):
+        with pytest.raises(BudgetError) as refusal:
+            Pipeline(spec, memory="16MiB")
+        smallest.append(refusal.value.smallest_bytes)
+    assert smallest[1] - smallest[0] == pytest.approx(40_000_000, rel=0.25)
+
+
+def test_a_yuv_input_has_the_shape_of_its_buffer(npu, tmp_path):
+    shape = [1, 6, 4, 1]
+    proto = model([node("Identity", ["x"], ["y"])], {"x": shape}, {"y": shape}, dtype=TensorProto.UINT8)
+    planes = np.arange(24, dtype=np.uint8).reshape(shape)
+    with Pipeline(one_model(om(proto, tmp_path / "m.om", yuv=True))) as pipeline:
+        np.testing.assert_array_equal(pipeline.run(planes)["y"], planes)
+
+
+def test_a_signature_is_read_without_loading(npu, tmp_path):
+    driver = AscendDriver(NPU)
+    found = driver.describe(Spec(str(om(scale(), tmp_path / "m.om")), None, None, {}, {}, None, 1, None))
+    driver.close()
+    assert (list(found.inputs), found.outputs["y"].shape, npu.calls["malloc"]) == (["x"], [1, 4], 0)
+
+
+def test_a_config_for_acl_is_passed_to_it(npu, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIGHTROPE_ACL_CONFIG", str(tmp_path / "missing.json"))
+    with pytest.raises(PipelineError, match=r"acl\.init failed with 100003"):
+        Pipeline(one_model(om(scale(), tmp_path / "m.om"), device=NPU))
+
+
 def test_a_batch_is_padded_up_to_a_gear(npu, tmp_path):
     proto = layers(1, 16, rows="n")
     path = om(proto, tmp_path / "m.om", batches=[1, 4, 8])
@@ -104,8 +135,8 @@ def test_acl_manages_a_model_whose_sizes_cannot_be_queried(npu, tmp_path):
 
 def test_a_failed_call_is_named_and_leaks_nothing(npu, tmp_path):
     spec = one_model(om(scale(), tmp_path / "m.om"), device=NPU)
-    loading = ["malloc", "load_from_file_with_mem", "get_desc", "get_input_dims"]
-    for call in (*loading, "memcpy", "add_dataset_buffer", "execute"):
+    loading = ["malloc", "load_from_file_with_mem", "get_desc", "get_input_dims_v2"]
+    for call in (*loading, "memcpy", "add_dataset_buffer", "execute_async"):
         with Pipeline(spec) as pipeline:
             npu.failing[call] = 207001
             with pytest.raises(EngineError, match=rf"\.{call} failed with 207001 \(the device is out of memory"):

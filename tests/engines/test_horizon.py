@@ -50,28 +50,46 @@ def test_raw_scores_cannot_be_ranked(board, tmp_path):
         Pipeline(spec)
 
 
-def test_a_float_outputs_leftover_scale_is_ignored(board, tmp_path):
-    spec = one_model(hbm({"m": layers(1, 8)}, tmp_path / "m.hbm", m={"y": {"scale": [0.5]}}))
-    spec["nodes"]["real"] = {"op": "dequantize"}
-    with pytest.raises(PipelineError, match="needs `scale`"):
-        Pipeline(spec)
+def test_the_sample_with_a_float_model_whose_leftover_scale_is_ignored(board, tmp_path):
+    proto = classifier()
+    proto.graph.node[-1].output[0] = "raw"
+    proto.graph.node.append(node("Cast", ["raw"], ["y"], to=TensorProto.FLOAT))
+    proto.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    path = hbm({"resnet": proto}, tmp_path / "resnet50.HBM", resnet={"y": {"scale": [0.5]}})
+    with Pipeline.load(SAMPLE, set={"models.resnet": str(path)}) as pipeline:
+        best = pipeline.run(PHOTO)["best"]
+        assert "strides in bytes: x [49152, 1536, 32, 1], y [160, 4]" in str(pipeline.plan())
+    pixels = np.asarray(Image.open(PHOTO).resize((48, 32), Image.Resampling.BILINEAR), np.int16) - 128
+    scores = plain(proto, {"x": pixels.astype(np.int8)[None]})["y"][0]
+    assert [found.score for found in best] == pytest.approx(np.sort(scores)[:-6:-1], rel=0.02)
+
+
+def test_a_task_that_aborts_the_runtime_fails_alone(board, tmp_path):
+    proto, item = layers(1, 8), np.ones((1, 8), np.float32)
+    with Pipeline(one_model(hbm({"m": proto}, tmp_path / "m.hbm")), device="bpu") as pipeline:
+        board.refuse_next_task()
+        with pytest.raises(EngineError, match="ended with signal 6"):
+            pipeline.run(item)
+        np.testing.assert_allclose(pipeline.run(item)["y"], plain(proto, {"x": item})["y"], atol=1e-6)
 
 
 def test_a_packed_file_is_one_block_with_a_schedule_for_each_entry(board, tmp_path):
     a, b = layers(1, 250, rows=3), layers(1, 250, seed=1, rows=3)
     path = hbm({"a": a, "b": b}, tmp_path / "both.hbm")
-    board.capacity = budget = path.stat().st_size + 100_000
+    board.limit_to(budget := path.stat().st_size + 100_000)
     spec = chain(
         a={"path": path, "entry": "a", "options": {"priority": 200, "cores": [1]}}, b={"path": path, "entry": "b"}
     )
     item = np.ones((3, 250), np.float32)
     with Pipeline(spec, device="bpu:1", memory={"bpu:1": budget}) as pipeline:
-        results = [pipeline.run(item)["y"] for _ in range(3)]
-    assert board.loads == 1
-    assert board.runs[:2] == [
-        ("a", {"priority": 200, "bpu_cores": [1], "device_id": 1}),
-        ("b", {"priority": 0, "bpu_cores": [-1], "device_id": 1}),
-    ]
+        board.forget()
+        results = [pipeline.submit(item, priority=priority).result()["y"] for priority in (0, 70, -1)]
+    assert len(board.events("load")) == 1
+    runs = board.events("run")
+    assert [(name, told["bpu_cores"], told["device_id"]) for name, told in runs] == [("a", [1], 1), ("b", [-1], 1)] * 3
+    assert [told["priority"] for _, told in runs] == [200, 0, 255, 70, 199, 0]
+    first, second, third = (told["custom_id"] for _, told in runs[::2])
+    assert first < second < third
     assert results[0].flags.c_contiguous
     np.testing.assert_allclose(results[2], plain(b, {"x": plain(a, {"x": item})["y"]})["y"], atol=1e-6)
 
@@ -84,10 +102,11 @@ def test_a_packed_file_is_one_block_with_a_schedule_for_each_entry(board, tmp_pa
 
 def test_two_files_take_turns(board, tmp_path):
     paths = {name: hbm({name: layers(1, 256)}, tmp_path / f"{name}.hbm") for name in "ab"}
-    board.capacity = budget = paths["a"].stat().st_size + 100_000
+    board.limit_to(budget := paths["a"].stat().st_size + 100_000)
     with Pipeline(chain(**paths), memory={"bpu:0": budget}, device="bpu:0") as pipeline:
+        board.forget()
         assert len(list(pipeline.map([np.ones((1, 256), np.float32)] * 10))) == 10
-    assert board.loads > 2
+    assert len(board.events("load")) > 2
 
 
 def test_nv12(board, tmp_path):
@@ -121,7 +140,7 @@ def test_nv12(board, tmp_path):
     [
         ({"priority": 256}, "255"),
         ({"cores": [0]}, "compiled for 2 cores"),
-        ({"cores": [0, 7]}, "set_scheduling_params"),
+        ({"cores": [0, 4]}, "cores.*3"),
     ],
 )
 def test_bad_schedules(board, tmp_path, options, message):

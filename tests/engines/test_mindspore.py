@@ -134,15 +134,44 @@ def test_context_and_config_with_paths_from_the_pipeline(lite, tmp_path):
 @pytest.mark.parametrize(
     ("device", "axis", "config"),
     [
-        ("cuda:0", "1..8", {"gpu_context": {"input_shape": "x:[-1,4]", "dynamic_dims": "[1~8]", "opt_dims": "[2]"}}),
-        ("ascend:0", [1, 2, 8], {"ascend_context": {"input_shape": "x:[-1,4]", "dynamic_dims": "[1],[2],[8]"}}),
+        (
+            "cuda:0",
+            "1..8",
+            {
+                "input_shape": "x:[-1,1,1,4];k:[4];z:[-1,1,1,4]",
+                "dynamic_dims": "[1~8];[];[1~8]",
+                "opt_dims": "[2];[];[8]",
+            },
+        ),
+        (
+            "ascend:0",
+            [1, 2, 8],
+            {"input_shape": "x:[-1,1,1,4];z:[-1,1,1,4]", "dynamic_dims": "[1],[2],[8];[1],[2],[8]"},
+        ),
     ],
 )
-def test_dynamic_shapes(lite, device, axis, config):
-    settings = {"engine": "mindspore", "device": device, "shapes": {"x": [axis, 4]}}
-    spec = one_model(scale(shape=("n", 4)), **settings, options={"optimal_dims": {"x": [2, 4]}})
-    assert run_once(spec, (2, 4)).tolist() == [[2] * 4] * 2
-    assert lite.builds[-1].config == config
+def test_dynamic_shapes_beside_a_fixed_one(lite, device, axis, config):
+    free = ["n", 1, 1, 4]
+    proto = model([node("Sum", ["x", "k", "z"], ["y"])], {"x": free, "k": [4], "z": free}, {"y": free})
+    settings = {"engine": "mindspore", "device": device, "options": {"optimal_dims": {"x": [2, 1, 1, 4]}}}
+    spec = one_model(proto, **settings, shapes={"x": [axis, 1, 1, 4], "k": [4], "z": [axis, 1, 1, 4]})
+    spec["inputs"]["k"], spec["nodes"]["y"]["in"] = "tensor", {"x": "x", "k": "k", "z": "x"}
+    with Pipeline(spec) as pipeline:
+        result = pipeline.run({"x": np.ones((2, 1, 1, 4), np.float32), "k": np.ones(4, np.float32)})
+    assert result["y"].ravel().tolist() == [3] * 8
+    assert list(lite.builds[-1].config.values()) == [config]
+
+
+@pytest.mark.parametrize("shape", [[[1, 2], 4], [[1, 2], 3, [8, 16], [8, 16]], [1, 3, 8, [8, 16]]])
+def test_shapes_that_ascend_cannot_take_are_refused(lite, shape):
+    proto = scale(shape=[f"axis{axis}" for axis in range(len(shape))])
+    with pytest.raises(PipelineError, match="only an input with four axes vary"):
+        Pipeline(one_model(proto, engine="mindspore", device="ascend:0", shapes={"x": shape}))
+
+
+def test_onnx_for_ascend_is_converted_in_the_precision_that_was_asked_for(lite):
+    run_once(one_model(scale(), engine="mindspore", device="ascend:0"))
+    assert lite.builds[-1].compiled == "enforce_origin"
 
 
 @pytest.mark.parametrize("share", ["workspace", "weights"])

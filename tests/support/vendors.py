@@ -17,9 +17,9 @@ needs_mindspore = pytest.mark.skipif(
 )
 
 
-def om(proto, path, work=100_000, batches=(), sizes=(), free=False):
+def om(proto, path, work=100_000, batches=(), sizes=(), free=False, yuv=False):
     graph = proto.SerializeToString()
-    header = {"work": work, "weights": len(graph), "batches": batches, "sizes": sizes, "free": free}
+    header = {"work": work, "weights": len(graph), "batches": batches, "sizes": sizes, "free": free, "yuv": yuv}
     path.write_bytes(b"OMOM" + json.dumps(header).encode() + b"\n" + graph)
     return path
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import importlib
+import os
 import threading
 from functools import lru_cache
 from operator import attrgetter
@@ -73,8 +74,9 @@ class Acl:
         self._lock = threading.Lock()
         self._users = 0
         self._is_exiting = False
+        config = os.environ.get("TIGHTROPE_ACL_CONFIG")  # A JSON file, which turns on ACL's dumps or profiling.
         try:
-            self.call("init")
+            self.call("init", *([config] if config else []))
         except AclError as error:
             if error.code != _REPEATED_INIT:  # The host program did it, and will finalise.
                 raise

@@ -39,7 +39,10 @@ class AscendDriver(Driver):
             undo.callback(acl.call, "rt.reset_device", self.device_id)
             self._context = acl.call("rt.create_context", self.device_id)
             undo.callback(acl.call, "rt.destroy_context", self._context)
+            self._stream = acl.call("rt.create_stream")
+            undo.callback(acl.call, "rt.destroy_stream", self._stream)
             self.memory = Memory(acl)
+            self.shares_ram = self.memory.is_all_device
             self._free_at_start = self.memory.free_on_device()
             undo.callback(self.memory.close)
             undo.callback(self._drop_work)
@@ -88,6 +91,22 @@ class AscendDriver(Driver):
     def load(self, spec: Spec) -> Session:
         self.enter()
         return _AscendSession(self, spec)
+
+    def describe(self, spec: Spec) -> Description:
+        if spec.path is None or not hasattr(self.acl.raw.mdl, "get_desc_from_file"):  # Older releases lack it.
+            return super().describe(spec)
+        self.enter()
+        desc = self.acl.make("mdl.create_desc")
+        try:
+            self.acl.call("mdl.get_desc_from_file", desc, spec.path)
+            return Layout(self.acl, desc).describe()
+        finally:
+            self.acl.call("mdl.destroy_desc", desc)
+
+    def execute(self, model: int, feed: int, results: int) -> None:
+        """Run a model and wait for it. Unlike `mdl.execute`, waiting for a stream lets Python's other threads run."""
+        self.acl.call("mdl.execute_async", model, feed, results, self._stream)
+        self.acl.call("rt.synchronize_stream", self._stream)
 
     def upload(self, array: Any) -> DeviceTensor:
         self.enter()
@@ -225,7 +244,10 @@ class _AscendSession(Session):
                     acl.call(setter, self._id, feed, layout.gear_input.position, *gear)
                 if layout.is_free:
                     self._state_shapes(feed, inputs, after_run)
-                acl.call("mdl.execute", self._id, feed, results)
+                if self.sizes:
+                    self._driver.execute(self._id, feed, results)
+                else:  # ACL may have to allocate outputs, whose shapes only the run tells.
+                    acl.call("mdl.execute", self._id, feed, results)
                 for index, block in enumerate(made):
                     if not block.address:  # Given an empty buffer, ACL allocates the output itself.
                         block.address = acl.raw.get_data_buffer_addr(buffers[index])

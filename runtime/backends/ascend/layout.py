@@ -1,4 +1,4 @@
-"""Reads the tensors and gears of a loaded .om. Keep to Python 3.7.
+"""Reads the tensors and gears of an .om. Keep to Python 3.7.
 
 A gear is one of the sizes, of batch or of image, that a model was compiled for.
 """
@@ -38,14 +38,16 @@ def _slots(acl: Acl, desc: int, side: str) -> list[Slot]:
     short = [name.rpartition(":")[2] for name in names]
     if side == "output" and all(name.count(":") == 2 for name in names) and len(set(short)) == len(names):
         names = short  # ATC writes node:index:name, where the last is the name in the source model.
-    dims = [list(acl.call(f"mdl.get_{side}_dims", desc, index)["dims"]) for index in indexes]
+    # With static AIPP, only the second version gives an input's shape as its buffer has it: 1.5 times as high for YUV.
+    get_dims = "mdl.get_input_dims_v2" if side == "input" else "mdl.get_output_dims"
+    dims = [list(acl.call(get_dims, desc, index)["dims"]) for index in indexes]
     return [
         Slot(names[i], i, read("data_type", i), read("format", i), dims[i], read("size_by_index", i)) for i in indexes
     ]
 
 
 class Layout:
-    """The inputs, outputs and gears of one loaded model."""
+    """The inputs, outputs and gears of one model."""
 
     def __init__(self, acl: Acl, desc: int) -> None:
         self.inputs, self.outputs = _slots(acl, desc, "input"), _slots(acl, desc, "output")

@@ -40,7 +40,7 @@ class Memory:
 
     def __init__(self, acl: Acl) -> None:
         self._acl = acl
-        self._is_all_device = acl.call("rt.get_run_mode") == _RUNS_ON_DEVICE  # As on a board with no separate host.
+        self.is_all_device = acl.call("rt.get_run_mode") == _RUNS_ON_DEVICE  # As on a board with no separate host.
         self._policy = POLICIES["huge_first"]
         self._granted = 0
         self._base = 0
@@ -119,7 +119,7 @@ class Memory:
 
     def copy(self, target: int, source: int, nbytes: int, kind: int = _WITHIN_DEVICE) -> None:
         if nbytes:
-            self._acl.call("rt.memcpy", target, nbytes, source, nbytes, _WITHIN_DEVICE if self._is_all_device else kind)
+            self._acl.call("rt.memcpy", target, nbytes, source, nbytes, _WITHIN_DEVICE if self.is_all_device else kind)
 
     def write(self, block: Block, array: Any) -> None:
         array = np.ascontiguousarray(array)

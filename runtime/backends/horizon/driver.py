@@ -7,7 +7,9 @@ buffers, which go when the views do.
 from __future__ import annotations
 
 import importlib
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from tightrope.runtime.backends.worker.driver import Description, Driver, Driver
 
 _KINDS = {"S": "int", "U": "uint", "F": "float"}
 _ROW_ALIGNMENT = 64  # The largest of any chip's.
-_ANY_CORE = [-1]
+_HIGHEST_PRIORITY = 255
 
 
 def _dtype(kind: Any) -> str:
@@ -46,11 +48,18 @@ class HorizonDriver(Driver):
     def load(self, spec: Spec) -> Session:
         if spec.path is None:
             raise DriverError("hbm_runtime loads only from files; leave out `cache: false`")
+        if spec.path.endswith(".hbm"):
+            return _HorizonSession(self._runtime_for(spec.path), spec, self.device_id)
+        with tempfile.TemporaryDirectory() as folder:  # It takes no other name.
+            link = Path(folder, "model.hbm")
+            link.symlink_to(spec.path)
+            return _HorizonSession(self._runtime_for(str(link)), spec, self.device_id)
+
+    def _runtime_for(self, path: str) -> Any:
         try:
-            runtime = self._library.HB_HBMRuntime(spec.path)
+            return self._library.HB_HBMRuntime(path)
         except (RuntimeError, ValueError) as error:
             raise DriverError(f"HB_HBMRuntime failed to load it: {error}") from None
-        return _HorizonSession(runtime, spec, self.device_id)
 
 
 class _HorizonSession(Session):
@@ -59,7 +68,8 @@ class _HorizonSession(Session):
         self._file_bytes = spec.nbytes
         self._device_id = device_id
         self._entries = list(runtime.model_names)
-        self._scheduled: dict[str, Mapping[str, Any]] = {}
+        self._pinned: set[str] = set()  # The entries that have been given cores.
+        self._priority = 0
         self._entry = ""
         if spec.entry or len(self._entries) == 1:
             self.select(spec.entry, spec.options)
@@ -68,20 +78,26 @@ class _HorizonSession(Session):
         self._entry = name = entry or self._entries[0]
         if name not in self._entries:
             raise DriverError(f"there is no entry {name!r}; the choices are {', '.join(self._entries)}")
-        if self._scheduled.get(name) == options:
-            return
         needed = getattr(self._runtime, "compile_bpu_core_num", {}).get(name, 1)  # Only newer builds say.
-        if "cores" in options and len(options["cores"]) < needed:
-            raise DriverError(f"{name} was compiled for {needed} cores, but `cores` gives {len(options['cores'])}")
+        cores = options.get("cores")
+        if cores and len(cores) < needed:
+            raise DriverError(f"{name} was compiled for {needed} cores, but `cores` gives {len(cores)}")
+        if name in self._pinned and not cores:  # "Any core" is only the default, and cannot be set again.
+            raise DriverError(f"one model keeps {name} to `cores` and another does not; give `cores` to both")
+        self._priority = options.get("priority", 0)
+        self._set(priority=self._priority, device_id=self._device_id)
+        if cores:
+            self._set(bpu_cores=cores)
+            self._pinned.add(name)
+
+    def schedule(self, priority: int, number: int) -> None:
+        self._set(priority=min(_HIGHEST_PRIORITY, max(0, self._priority + priority)), custom_id=number)
+
+    def _set(self, **values: Any) -> None:
         try:
-            self._runtime.set_scheduling_params(
-                priority={name: options.get("priority", 0)},
-                bpu_cores={name: options.get("cores", _ANY_CORE)},
-                device_id={name: self._device_id},
-            )
+            self._runtime.set_scheduling_params(**{what: {self._entry: value} for what, value in values.items()})
         except (RuntimeError, ValueError) as error:
             raise DriverError(f"set_scheduling_params failed: {error}") from None
-        self._scheduled[name] = options
 
     def _table(self, side: str, what: str) -> Any:
         return getattr(self._runtime, f"{side}_{what}")[self._entry]
@@ -108,7 +124,13 @@ class _HorizonSession(Session):
             for side in ("input", "output")
             for name, shape in self._table(side, "shapes").items()
         )
-        return Footprint(self._file_bytes, buffers, note="hbm_runtime reports no sizes: it counts as its file's size")
+        strides = (
+            f"{name} {list(steps)}"
+            for side in ("input", "output")
+            for name, steps in self._table(side, "strides").items()
+        )
+        note = f"hbm_runtime reports no sizes: it counts as its file's size; strides in bytes: {', '.join(strides)}"
+        return Footprint(self._file_bytes, buffers, note=note)
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         try:

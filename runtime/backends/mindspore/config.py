@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import configparser
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tightrope.runtime.backends.worker.driver import DriverError, Spec
@@ -12,11 +12,14 @@ from tightrope.runtime.backends.worker.driver import DriverError, Spec
 _MOST_GEARS = 100  # ATC's limit.
 
 
-def write_config(spec: Spec, target: str, folder: str) -> str:
+def write_config(spec: Spec, target: str, folder: str, *, for_converter: bool = False) -> str:
     """Give the file's path, or "" if it would be empty. Every release reads a file; only newer ones take a dict."""
     config = configparser.RawConfigParser(delimiters=("=",), strict=False)
     config.optionxform = str  # type: ignore[assignment,method-assign]
     config.read_dict(_shape_sections(spec, target))
+    if for_converter and target == "ascend" and spec.precision:
+        # The model is compiled as it is converted, in fp16 unless this says otherwise. The context comes too late.
+        config.read_dict({"ascend_context": {"precision_mode": spec.precision}})
     if "weight_path" in spec.options:
         config.read_dict({"model_file": {"mindir_path": spec.options["weight_path"]}})
     if "config_file" in spec.options:
@@ -39,22 +42,39 @@ def _listed(values: Sequence[object]) -> str:
 
 def _shape_sections(spec: Spec, target: str) -> dict[str, dict[str, str]]:
     free = {name: [sizes for sizes in axes if len(sizes) > 1] for name, axes in spec.shapes.items()}
-    free = {name: axes for name, axes in free.items() if axes}
-    if target == "cpu" or not free:
+    if target == "cpu" or not any(free.values()):
         return {}
-    shapes = ";".join(
-        f"{name}:{_listed([sizes[0] if len(sizes) == 1 else -1 for sizes in axes])}"
-        for name, axes in spec.shapes.items()
-    )
-    if target == "gpu":
+    if target == "gpu":  # Each key needs an entry for every input, which is empty for one of a fixed shape.
         ranges = ";".join(_listed([f"{sizes[0]}~{sizes[-1]}" for sizes in axes]) for axes in free.values())
         optimal = ";".join(_listed(_optimal(spec, name)) for name in free)
-        return {"gpu_context": {"input_shape": shapes, "dynamic_dims": ranges, "opt_dims": optimal}}
+        return {"gpu_context": {"input_shape": _shapes(spec, free), "dynamic_dims": ranges, "opt_dims": optimal}}
+    free = {name: axes for name, axes in free.items() if axes}
+    kinds = {_kind_of_gears(name, spec.shapes[name]) for name in free}
     axes = next(iter(free.values()))
     gears = list(itertools.islice(itertools.product(*axes), _MOST_GEARS + 1))
-    if len(gears) > _MOST_GEARS or any(other != axes for other in free.values()):
+    if len(gears) > _MOST_GEARS or len(kinds) > 1 or any(other != axes for other in free.values()):
         raise DriverError(f"on Ascend, `shapes` must give all dynamic inputs the same gears, {_MOST_GEARS} at most")
-    return {"ascend_context": {"input_shape": shapes, "dynamic_dims": ",".join(map(_listed, gears))}}
+    entries = [",".join(map(_listed, gears))] * len(free)
+    return {"ascend_context": {"input_shape": _shapes(spec, free), "dynamic_dims": ";".join(entries)}}
+
+
+def _shapes(spec: Spec, names: Iterable[str]) -> str:
+    return ";".join(
+        f"{name}:{_listed([sizes[0] if len(sizes) == 1 else -1 for sizes in spec.shapes[name]])}" for name in names
+    )
+
+
+def _kind_of_gears(name: str, axes: Sequence[Sequence[int]]) -> str:
+    """Say whether an input varies in its batch or in its image's size, or raise DriverError if in anything else."""
+    varying = [axis for axis, sizes in enumerate(axes) if len(sizes) > 1]
+    if len(axes) == 4 and varying == [0]:
+        return "batch"
+    if len(axes) == 4 and len(varying) == 2 and 0 not in varying:
+        return "size"
+    raise DriverError(
+        f"on Ascend, MindSpore Lite lets only an input with four axes vary, in its batch or in both height and width; "
+        f"in `shapes`, give {name!r} one of those, or a fixed shape"
+    )
 
 
 def _optimal(spec: Spec, name: str) -> list[int]:

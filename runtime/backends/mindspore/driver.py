@@ -127,7 +127,7 @@ class MindSporeDriver(Driver):
         if self._target != "cpu":
             converter.optimize = f"{self._target}_oriented"
         with tempfile.TemporaryDirectory() as folder:
-            config = write_config(spec, self._target, folder)
+            config = write_config(spec, self._target, folder, for_converter=True)
             try:
                 converter.convert(self.lite.FmkType.ONNX, spec.path, str(Path(path).with_suffix("")), "", config)
             except RuntimeError as error:

@@ -51,6 +51,8 @@ class DriverBackend(Backend):
     """It checks a model's `options`. Fields that are `Path`s are relative to the pipeline."""
     packs_models: ClassVar[bool] = False
     """Whether a file is loaded once, for all its entries."""
+    needs_worker: ClassVar[bool] = False
+    """Whether it runs in a worker even under this interpreter, as an engine that can abort its process must."""
     python: ClassVar[str | None] = None
 
     def __init__(self, device: str) -> None:
@@ -59,7 +61,8 @@ class DriverBackend(Backend):
             choices = " or ".join(kind if kind == "cpu" else f"{kind}:N" for kind in self.device_kinds)
             raise EngineError(f"{self.library} has no device {device!r}; use {choices}")
         super().__init__(device)
-        self._connection = DriverConnection(self.driver, self.python, device)
+        in_worker = self.needs_worker or self.python is not None
+        self._connection = DriverConnection(self.driver, self.python, device, in_worker=in_worker)
 
     @classmethod
     def under(cls, python: str) -> type[DriverBackend]:
@@ -84,7 +87,7 @@ class DriverBackend(Backend):
 
     def describe(self) -> Device:
         with self._connection.link() as link:
-            return Device(self.device, memory_bytes=link.call("ask_driver", "memory_bytes"))
+            return Device(self.device, "", link.call("ask_driver", "memory_bytes"), link.call("shares_ram"))
 
     @classmethod
     def _find_library(cls) -> Path:
@@ -159,7 +162,7 @@ class DriverBackend(Backend):
 
     @classmethod
     def inspect_as(cls, file: ModelFile, spec: ModelSpec, folder: Path) -> Inspection:
-        """These engines tell nothing of a model until it is loaded, which may need its device and options."""
+        """Most of these engines tell nothing of a model until it is loaded, which may need its device and options."""
         options = cls.check_options(spec.options, folder)
         settings = Settings("", spec.device or "auto", options=options, shapes=spec.shapes)
         if settings.device != "auto":
@@ -178,7 +181,7 @@ class DriverBackend(Backend):
         def describe() -> Inspection:
             spec = self.spec_of(file, settings)
             with _naming_in_errors(file), self.trial_worker() as link:
-                found: Description = link.call("ask_session", link.call("load", spec), "describe")
+                found: Description = link.call("ask_driver", "describe", spec)
             if file.entry and not found.entries:
                 raise PipelineError(f"{file.label} holds one model, so it needs no `entry`")
             inputs = {name: _type_of(port) for name, port in found.inputs.items()}
@@ -203,7 +206,7 @@ class DriverBackend(Backend):
         if self.place != HOST:
             footprint = trial.footprint or Footprint(spec.nbytes, note="its device memory is taken as its file's size")
         key = _content_key(file) if self.packs_models else self.key_of(file, settings)
-        facts = facts_from(trial, key, job.probes, footprint, self.python is not None)
+        facts = facts_from(trial, key, job.probes, footprint, self._connection.in_worker)
         declared = map(_type_of, trial.description.outputs.values())
         recipe = {
             "footprint": footprint and list(footprint),
@@ -219,7 +222,7 @@ class DriverBackend(Backend):
     def start(self) -> None:
         """A worker waits for the first load: it is counted by what was measured, and a plan needs none."""
         self._find_library()
-        if self.python is None:
+        if not self._connection.in_worker:
             with self._connection.link():
                 pass
 

@@ -100,6 +100,9 @@ class Session(ABC):
     def select(self, entry: str | None, options: Mapping[str, Any]) -> None:  # noqa: B027
         """Choose which model of a packed file is meant. This is called before each run."""
 
+    def schedule(self, priority: int, number: int) -> None:  # noqa: B027
+        """Take the next run's priority, and its item's number in order of arrival. It is called after `select`."""
+
     def footprint(self) -> Footprint | None:
         """Give what the model takes on its device, or None if the engine cannot tell."""
         return None
@@ -113,6 +116,8 @@ class Driver(ABC):
 
     keeps_tensors = False
     """Whether sessions take and give `DeviceTensor`s."""
+    shares_ram = False
+    """Whether the device's memory is the host's, so that it counts against both budgets."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -129,6 +134,14 @@ class Driver(ABC):
     @abstractmethod
     def load(self, spec: Spec) -> Session:
         """Load a model. A load that fails must leave nothing behind."""
+
+    def describe(self, spec: Spec) -> Description:
+        """Give a model's inputs and outputs. Override it if the engine can read those without loading the model."""
+        session = self.load(spec)
+        try:
+            return session.describe()
+        finally:
+            session.close()
 
     def upload(self, array: Any) -> DeviceTensor:
         """Copy an array to the device."""

@@ -51,10 +51,11 @@ class DriverConnection:
     The pool unloads under its own lock, so nothing calls the executor while holding `calling`.
     """
 
-    def __init__(self, driver: str, python: str | None, device: str) -> None:
+    def __init__(self, driver: str, python: str | None, device: str, *, in_worker: bool) -> None:
         self._driver = driver
         self._python = python
         self._device = device
+        self.in_worker = in_worker
         self._link: Link | None = None
         self._to_repeat: dict[str, tuple[Any, ...]] = {}  # What a driver must be told again when it restarts.
         self.turn = threading.Lock()  # Held for as long as arrays from the driver are in use.
@@ -74,7 +75,7 @@ class DriverConnection:
         """Hold the link for a block, starting the driver first if it is not running."""
         with self.calling:
             if (link := self.live()) is None:
-                link = WorkerLink(self._driver, self._python) if self._python else LocalLink(self._driver)
+                link = WorkerLink(self._driver, self._python) if self.in_worker else LocalLink(self._driver)
                 try:
                     link.call("start", self._device)
                     for method, arguments in self._to_repeat.items():
@@ -174,6 +175,7 @@ class DriverModel(Model):
                     self.retained_work_bytes = retained_work_bytes
                     if selection := segment.recipe["selection"]:
                         link.call("ask_session", self._session, "select", *selection)
+                        link.call("ask_session", self._session, "schedule", *caller.urgency())
                     given = [
                         tensor.handle_in(link) if isinstance(tensor, DriverTensor) else tensor for tensor in inputs
                     ]

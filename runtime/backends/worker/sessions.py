@@ -48,6 +48,9 @@ class DriverSessions:
         self._driver = self._kind(device)
         return self._driver.keeps_tensors
 
+    def shares_ram(self) -> bool:
+        return self._driver.shares_ram
+
     def ask_driver(self, method: str, *arguments: Any) -> Any:
         return getattr(self._driver, method)(*arguments)
 

@@ -2,6 +2,9 @@
 
 An .om is `OMOM`, a line of JSON (see `support.vendors.om`), then ONNX. Loading fills the weights' block with a
 pattern and running scribbles over the work block, so blocks that overlap or move give errors or wrong answers.
+
+Pages named aclmdl*.md are in hicann/ge, docs/zh/api/graph_engine_api/c/acl. The others are in hicann/runtime,
+docs/zh/api_ref.
 """
 
 import ctypes
@@ -33,6 +36,7 @@ class Device:
         self.capacity, self.run_mode = capacity, run_mode
         self.memory, self.host = {}, {}
         self.contexts, self.models, self.descs, self.datasets, self.buffers, self.tensor_descs = ({} for _ in range(6))
+        self.streams = {}  # The runs that wait in each.
         self.devices = Counter()
         self.calls = Counter()
         self.copies = Counter()  # By kind.
@@ -46,7 +50,7 @@ class Device:
         return sum(map(len, self.memory.values()))
 
     def leftovers(self):
-        kinds = ("memory", "host", "contexts", "models", "descs", "datasets", "buffers", "tensor_descs")
+        kinds = ("memory", "host", "contexts", "streams", "models", "descs", "datasets", "buffers", "tensor_descs")
         return [kind for kind in kinds if getattr(self, kind)] + list(+self.devices)
 
 
@@ -94,8 +98,9 @@ def get_recent_err_msg():
 
 
 @_status(context=False)
-def init():
-    _need(not device.is_initialised, 100002, "repeated")
+def init(config=None):
+    _need(not device.is_initialised, 100002, "repeated")  # 02_initialization_and_deinitialization
+    _need(config is None or Path(config).is_file(), 100003, "no such config")
     device.is_initialised = True
 
 
@@ -119,7 +124,7 @@ def _host_span(address, nbytes):
 
 
 def _allocate(nbytes):
-    taken = nbytes + -nbytes % 32 + 32
+    taken = nbytes + -nbytes % 32 + 32  # 11-01_device_memory_malloc_and_free
     _need(device.used + taken <= device.capacity, 207001, f"{taken} more than {device.used} is beyond the capacity")
     address = device.next_address
     device.next_address += taken + -taken % 64 + 4096
@@ -170,6 +175,23 @@ def _destroy_context(context):
 
 
 @_status(0)
+def _create_stream():
+    return _create("streams", [])
+
+
+@_status()
+def _destroy_stream(stream):
+    _need(device.streams.pop(stream, None) == [], 107000, "no such stream, or it has work left")
+
+
+@_status()
+def _synchronize_stream(stream):
+    waiting, device.streams[stream] = device.streams[stream], []
+    for run in waiting:
+        _run(*run)
+
+
+@_status(0)
 def _get_run_mode():
     return device.run_mode
 
@@ -181,7 +203,7 @@ def _get_mem_info(kind):
 
 @_status(0)
 def _malloc(nbytes, policy):
-    _need(nbytes > 0 and policy in (0, 1, 2), 100000, "bad size or policy")
+    _need(nbytes > 0 and policy in (0, 1, 2), 100000, "bad size or policy")  # 11-01_device_memory_malloc_and_free
     device.policies.add(policy)
     return _allocate(nbytes)
 
@@ -242,7 +264,7 @@ def _buffer(address, nbytes):
 
 def _sizes(content):
     header, _ = _parse(content)
-    _need(not header["free"], 145000, "its shapes are not determined")
+    _need(not header["free"], 145000, "its shapes are not determined")  # aclmdlQuerySize.md
     return header["work"], header["weights"]
 
 
@@ -269,7 +291,7 @@ def _at(dims, gear):
 
 def _load(content, *blocks):
     header, graph = _parse(content)
-    if blocks:
+    if blocks:  # aclmdlLoadFromFileWithMem.md
         work, weights = blocks[:2], blocks[2:]
         _need(not header["free"], 145000, "its shapes are not determined")
         _need(work[1] >= header["work"] and weights[1] >= header["weights"], 145000, "a block is too small")
@@ -282,6 +304,12 @@ def _load(content, *blocks):
         work, weights = (start, header["work"]), (start + header["work"], header["weights"])
     number = next(_numbers)
     _span(*weights)[:] = number % 200
+    device.models[number] = _described(header, graph)
+    vars(device.models[number]).update(work=work, weights=weights, context=_thread.context, is_managed=not blocks)
+    return number
+
+
+def _described(header, graph):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(graph, options)
@@ -296,16 +324,7 @@ def _load(content, *blocks):
         outputs.append(_slot(f"Node_{index}:0:{each.name}", each.type, dims, dims))
     if gears:
         inputs.append(_slot(_GEAR, "tensor(int64)", [1], [1]))
-    device.models[number] = SimpleNamespace(
-        **{**header, "work": work, "weights": weights},
-        session=session,
-        inputs=inputs,
-        outputs=outputs,
-        context=_thread.context,
-        is_managed=not blocks,
-        current=None,
-    )
-    return number
+    return SimpleNamespace(**header, session=session, inputs=inputs, outputs=outputs, current=None)
 
 
 @_status(0)
@@ -330,7 +349,9 @@ def _load_from_mem_with_mem(address, nbytes, *blocks):
 
 def _model(number):
     _need(number in device.models, 145003, "no such model")
-    _need(device.models[number].context == _thread.context, 107002, "it was loaded in another context")
+    _need(
+        device.models[number].context == _thread.context, 107002, "it was loaded in another context"
+    )  # aclmdlExecute.md
     return device.models[number]
 
 
@@ -349,6 +370,11 @@ def _create(table, value):
 @_status()
 def _get_desc(desc, number):
     device.descs[desc] = _model(number)
+
+
+@_status()
+def _get_desc_from_file(desc, path):
+    device.descs[desc] = _described(*_parse(_file(path)))
 
 
 @_status(context=False)
@@ -398,6 +424,17 @@ def _set_dataset_tensor_desc(dataset, desc, index):
 
 @_status()
 def _execute(number, given, made):
+    _run(number, given, made)
+
+
+@_status()
+def _execute_async(number, given, made, stream):
+    """Nothing has run until the stream is waited for (aclmdlExecuteAsync.md)."""
+    _need(stream in device.streams, 107000, "no such stream")
+    device.streams[stream].append((number, given, made))
+
+
+def _run(number, given, made):
     model, given, made = _model(number), device.datasets[given], device.datasets[made]
     inputs, outputs = ([device.buffers[each] for each in side.buffers] for side in (given, made))
     for buffers, slots, code in ((inputs, model.inputs, 100017), (outputs, model.outputs, 100018)):
@@ -432,6 +469,13 @@ def _dims(dims):
 
 @_status({})
 def _get_input_dims(desc, index):
+    """With static AIPP on YUV420, this is the picture's shape, and not its buffer's (aclmdlGetInputDimsV2.md)."""
+    dims = device.descs[desc].inputs[index].dims
+    return _dims([dims[0], dims[1] * 2 // 3, dims[2], 3] if device.descs[desc].yuv else dims)
+
+
+@_status({})
+def _get_input_dims_v2(desc, index):
     return _dims(device.descs[desc].inputs[index].dims)
 
 
@@ -442,7 +486,7 @@ def _get_output_dims(desc, index):
 
 @_status({})
 def _get_cur_output_dims(desc, index):
-    _need(device.descs[desc].current, 145000, "it has not run")
+    _need(device.descs[desc].current, 145000, "it has not run")  # aclmdlGetDescFromFile.md
     return _dims(device.descs[desc].current[index])
 
 
@@ -506,12 +550,13 @@ def _getters(side):
 
 rt = _namespace(
     "get_device_count set_device reset_device create_context set_context destroy_context get_run_mode get_mem_info "
-    "malloc free malloc_host free_host memcpy memset"
+    "malloc free malloc_host free_host memcpy memset create_stream destroy_stream synchronize_stream"
 )
 mdl = _namespace(
     "query_size query_size_from_mem load_from_file load_from_mem load_from_file_with_mem load_from_mem_with_mem unload "
     "get_desc destroy_desc add_dataset_buffer destroy_dataset set_dynamic_batch_size set_dynamic_hw_size execute "
-    "set_dataset_tensor_desc get_input_dims get_output_dims get_cur_output_dims get_dynamic_batch get_dynamic_hw",
+    "set_dataset_tensor_desc get_input_dims get_output_dims get_cur_output_dims get_dynamic_batch get_dynamic_hw "
+    "execute_async get_desc_from_file get_input_dims_v2",
     create_desc=lambda: _create("descs", None),
     create_dataset=lambda: _create("datasets", SimpleNamespace(buffers=[], gear=None, shapes={})),
     get_dataset_tensor_desc=lambda dataset, index: (dataset, index),

@@ -1,9 +1,12 @@
 """A strict stand-in for the parts of MindSpore Lite 2.7 that 2.0 lacks or that need a device.
 
-It computes through onnxruntime. A .mindir is a line feed, then ONNX.
+It computes through onnxruntime. A .mindir is a line feed, then ONNX. The files that are named here are in
+mindspore-ai/mindspore-lite.
 """
 
 import configparser
+import json
+import re
 import weakref
 from enum import Enum
 from pathlib import Path
@@ -18,6 +21,7 @@ FmkType = Enum("FmkType", "ONNX")
 DataType = Enum("DataType", "FLOAT32 INT32 INT8 UINT8")
 ModelGroupFlag = Enum("ModelGroupFlag", "SHARE_WEIGHT SHARE_WORKSPACE SHARE_WEIGHT_WORKSPACE")
 _HALF_MODES = ("enforce_fp32", "preferred_fp16")
+# python/api/context.py
 _ASCEND_MODES = ("enforce_fp32", "preferred_fp32", "enforce_fp16", "enforce_origin", "preferred_optimal")
 
 seen = SimpleNamespace(builds=[], groups=[], reads=0, models=weakref.WeakSet(), tensors=weakref.WeakSet())
@@ -52,7 +56,7 @@ class Context:
 
 class Tensor:
     def __init__(self, tensor=None, shape=None, dtype=None, device=None):
-        if device is not None and not device.startswith("ascend"):
+        if device is not None and not device.startswith("ascend"):  # python/api/tensor.py
             raise TypeError("only ascend has device tensors")
         self._data = np.array(tensor) if tensor is not None else np.full(shape, 99, dtype.name.lower())
         self.shape, self.dtype = list(self._data.shape), DataType[self._data.dtype.name.upper()]
@@ -80,7 +84,32 @@ def _config(path):
     config = configparser.RawConfigParser()
     config.optionxform = str
     config.read(path)
-    return {name: dict(config[name]) for name in config.sections()}
+    sections = {name: dict(config[name]) for name in config.sections()}
+    for name in ("gpu_context", "ascend_context"):
+        if "dynamic_dims" in sections.get(name, {}):
+            _check_profiles(sections[name], on_ascend=name == "ascend_context")
+    return sections
+
+
+def _need(condition, why):
+    if not condition:
+        raise RuntimeError(why)
+
+
+def _check_profiles(section, *, on_ascend):
+    shapes = [json.loads(entry.rpartition(":")[2]) for entry in section["input_shape"].split(";")]
+    for key in ("dynamic_dims",) if on_ascend else ("dynamic_dims", "opt_dims"):  # src/common/config_infos.cc
+        entries = [entry.split("],[") for entry in section[key].split(";")]
+        _need(len(entries) == len(shapes), f"{key} needs an entry for each input")
+        _need(len(set(map(len, entries))) == 1, "each input needs as many profiles as the others")
+        for shape, profiles in zip(shapes, entries, strict=True):
+            counts = {len(re.findall(r"[\d~]+", profile)) for profile in profiles}
+            _need(counts == {shape.count(-1)}, f"{key} needs a size for each axis that varies")
+    if on_ascend:  # tools/converter/config_parser/config_file_parser.cc
+        dynamic = [shape for shape in shapes if -1 in shape]
+        _need(all(len(shape) == 4 for shape in dynamic), "a dynamic input needs four axes")
+        kinds = {(shape[0] == -1, shape.count(-1)) for shape in dynamic}
+        _need(kinds in ({(True, 1)}, {(False, 2)}), "either the batch or the image's size may vary")
 
 
 class Model:
@@ -97,7 +126,10 @@ class Model:
         self._device = f"ascend:{context.ascend.device_id}" if context.target == ["ascend"] else None
         self._last = []
         group = self._group or next((e for e in seen.groups if model_path in e.paths and e.is_sized), None)
-        seen.builds.append(SimpleNamespace(context=context, config=_config(config_path), group=group))
+        compiled = self._session.get_modelmeta().description
+        seen.builds.append(
+            SimpleNamespace(context=context, config=_config(config_path), group=group, compiled=compiled)
+        )
         seen.models.add(self)
 
     def get_inputs(self):
@@ -134,7 +166,7 @@ class ModelGroup:
 
     def add_model(self, models):
         for each in models:
-            if isinstance(each, str) == (self.flags is ModelGroupFlag.SHARE_WEIGHT):
+            if isinstance(each, str) == (self.flags is ModelGroupFlag.SHARE_WEIGHT):  # python/api/model.py
                 raise RuntimeError("weights are shared among objects, and a workspace among paths")
             if isinstance(each, str):
                 self.paths.append(each)
@@ -155,4 +187,10 @@ class Converter:
     def convert(self, fmk_type, model_file, output_file, weight_file="", config_file=""):
         if getattr(self, "optimize", "general") not in ("general", "gpu_oriented", "ascend_oriented"):
             raise ValueError("no such optimisation")
-        Path(f"{output_file}.mindir").write_bytes(b"\n" + Path(model_file).read_bytes())
+        mode = _config(config_file).get("ascend_context", {}).get("precision_mode")
+        import onnx
+
+        proto = onnx.load(model_file)
+        # Only this file sets it (tools/converter/config_parser/config_file_parser.cc), and ATC's default is fp16.
+        proto.doc_string = mode or "enforce_fp16"
+        Path(f"{output_file}.mindir").write_bytes(b"\n" + proto.SerializeToString())
