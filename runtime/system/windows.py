@@ -11,7 +11,7 @@ from ctypes import byref, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
 assert sys.platform == "win32"
-import msvcrt
+import msvcrt  # noqa: E402
 
 # It is our own copy, so that the signatures set here are not those of the host program's calls.
 kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
