@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tightrope import ops as ops
+    from tightrope.events import Event as Event
     from tightrope.nodes.base import Contract as Contract
     from tightrope.nodes.base import Lowered as Lowered
     from tightrope.nodes.base import Mismatch as Mismatch
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "runtime.build_graph": ("signature",),
     "runtime.runtime": ("Runtime",),
+    "events": ("Event",),
     "pipeline": ("Pipeline",),
     "nodes.base": ("Contract", "Lowered", "Mismatch", "Op"),
     "schemas.device_tensor": ("DeviceTensor",),

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tightrope.nodes.ops.detections import Detections as Detections
     from tightrope.nodes.ops.detokenize import Detokenize as Detokenize
     from tightrope.nodes.ops.entities import Entities as Entities
+    from tightrope.nodes.ops.generate import Generate as Generate
     from tightrope.nodes.ops.infer import Infer as Infer
     from tightrope.nodes.ops.join import Join as Join
     from tightrope.nodes.ops.l2_normalize import L2Normalize as L2Normalize

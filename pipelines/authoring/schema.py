@@ -15,6 +15,7 @@ from tightrope.schemas.spec import PipelineSpec
 _SCALAR = {"type": ["string", "number"]}
 _SIZE = {"type": ["string", "integer"], "pattern": r"^\s*\d+(\.\d+)?\s*([kmgtKMGT][iI]?)?[bB]?\s*$", "minimum": 1}
 _BLOCK_KEYS = ("for_each", "as", "nodes", "keep", "outputs")
+_REPEAT_KEYS = ("repeat", "carry", "until", "as", "nodes", "outputs")
 _COMMON_KEYS = ("when", "else")
 
 
@@ -61,9 +62,13 @@ def pipeline_schema() -> dict[str, Any]:
     node["properties"]["op"] = {"description": node["properties"]["op"]["description"]} | {
         "anyOf": [{"enum": list(ops)}, custom]
     }
-    node["anyOf"] = [{"required": ["op"]}, {"required": ["for_each"]}]
+    node["anyOf"] = [{"required": ["op"]}, {"required": ["for_each"]}, {"required": ["repeat"]}]
     node["allOf"] = [
-        {"if": {"required": ["for_each"]}, "then": {"propertyNames": {"enum": [*_BLOCK_KEYS, *_COMMON_KEYS]}}}
+        {"if": {"required": ["for_each"]}, "then": {"propertyNames": {"enum": [*_BLOCK_KEYS, *_COMMON_KEYS]}}},
+        {
+            "if": {"required": ["repeat"], "not": {"required": ["op"]}},
+            "then": {"propertyNames": {"enum": [*_REPEAT_KEYS, *_COMMON_KEYS]}},
+        },
     ]
     for name, op in ops.items():
         # By pattern, so that these keys are allowed without being listed as the op's own.
