@@ -28,6 +28,7 @@ UNMATCHED = -1
 # Standard deviations, as shares of the box's size.
 _POSITION_NOISE = 1 / 20
 _VELOCITY_NOISE = 1 / 40
+_SAME_OBJECT_IOU = 0.7
 _SAME_CLASS_BONUS = 0.1  # It only settles near ties, since a detector may change its mind about an object.
 
 
@@ -69,6 +70,19 @@ def corrected(tracks: Array, positions: Array, classes: Array) -> Array:
     after["covariance"] *= 1 - position_gain
     after["missed"], after["index"] = 0, classes
     return after
+
+
+def originals(positions: Array, scores: Array, classes: Array) -> Array:
+    """Give, for each detection, the best one of the same object. A detector that wavers gives a box for each class."""
+    found = np.arange(len(positions))
+    is_open = np.ones(len(positions), bool)
+    for best in np.argsort(-scores, kind="stable"):
+        if is_open[best]:
+            is_same = _overlaps(positions[[best]], positions, 1)[0] >= _SAME_OBJECT_IOU
+            copies = is_open & is_same & (classes != classes[best])
+            found[copies] = best
+            is_open[copies] = is_open[best] = False
+    return found
 
 
 def matches(tracks: Array, positions: Array, classes: Array, is_confident: Array, least_iou: float) -> Array:

@@ -24,7 +24,7 @@ class Track(StatefulOp):
 
     It takes a list of records with a `box`. Ids count from 1 in each stream, so in each video or camera. `new` is true
     only the first time that an id is given: in a `for_each`, `when: item.new` runs a node once for each object.
-    An object keeps its id if its class changes.
+    An object keeps its id if its class changes, and boxes of different classes that nearly coincide share one.
     """
 
     high_score: float = 0.5
@@ -56,6 +56,18 @@ class Track(StatefulOp):
 
     def run(self, detections: Sequence[Mapping[str, Any]], state: Array) -> Record:
         positions, scores, classes = _columns(detections)
+        originals = tracking.originals(positions, scores, classes)
+        objects, object_of = np.unique(originals, return_inverse=True)
+        ids, following = self._step(positions[objects], scores[objects], classes[objects], state)
+        followed = [
+            Record(detection, id=number, new=bool(number > state[0] and originals[row] == row))
+            for row, (detection, number) in enumerate(zip(detections, ids[object_of].tolist(), strict=True))
+            if number
+        ]
+        return Record(value=followed, state=following)
+
+    def _step(self, positions: Array, scores: Array, classes: Array, state: Array) -> tuple[Array, Array]:
+        """Give each object's id, or 0 for one that is left out, and the next state."""
         last_id, places = int(state[0]), state[1:].view(tracking.TRACK)
         tracks = places[places["id"] > 0]
         tracking.predict(tracks)
@@ -65,17 +77,12 @@ class Track(StatefulOp):
         is_new = ~is_known & (scores >= self.new_score)
         seen = rows[is_known]
         tracks[seen] = tracking.corrected(tracks[seen], positions[is_known], classes[is_known])
-        ids = np.zeros(len(detections), np.int64)
+        ids = np.zeros(len(positions), np.int64)
         ids[is_known] = tracks["id"][seen]
         ids[is_new] = last_id + 1 + np.arange(is_new.sum())
 
         tracks = np.concatenate((tracks, tracking.started(ids[is_new], positions[is_new], classes[is_new])))
-        followed = [
-            Record(detection, id=number, new=number > last_id)
-            for detection, number in zip(detections, ids.tolist(), strict=True)
-            if number
-        ]
-        return Record(value=followed, state=self._packed(tracks, last_id + int(is_new.sum())))
+        return ids, self._packed(tracks, last_id + int(is_new.sum()))
 
     def _packed(self, tracks: Array, last_id: int) -> Array:
         """Give the state that holds the tracks which are worth remembering."""
