@@ -19,6 +19,7 @@ from tightrope.runtime.execution.task import Task
 from tightrope.runtime.graph.devices import ModelDefaults
 from tightrope.runtime.graph.plan import RuntimePlan
 from tightrope.runtime.graph.steps import Cut
+from tightrope.runtime.memory.idle import IdleWatch
 from tightrope.runtime.memory.manager import MemoryManager
 from tightrope.runtime.memory.pending import PendingItems
 from tightrope.runtime.planning.fit import fit
@@ -48,7 +49,8 @@ class Runtime:
 
     `memory` bounds what Tightrope adds to the process. With `whole_process` it bounds the process itself, which must
     then allocate no more than `set_aside` bytes on its own account once the pipelines are loaded. `submit` raises
-    `Busy` beyond `max_pending` unfinished items, or `max_pending_bytes` of their inputs.
+    `Busy` beyond `max_pending` unfinished items, or `max_pending_bytes` of their inputs. After `idle` seconds with no
+    work, it gives back all the memory that it can; the next item loads what it needs.
 
     Programs use `trim` and `close`. The other members are how a `Pipeline` reaches it, and may change.
     """
@@ -61,7 +63,10 @@ class Runtime:
         set_aside: int = 0,
         max_pending: int = 10_000,
         max_pending_bytes: str | int = "1GiB",
+        idle: float | None = None,
     ) -> None:
+        if idle is not None and not (isinstance(idle, int | float) and idle > 0):
+            raise PipelineError(f"`idle` must be a number of seconds above 0, not {idle!r}")
         try:
             most_pending_bytes = parse_size(max_pending_bytes)
         except ValueError as error:
@@ -75,6 +80,7 @@ class Runtime:
         self._changing = threading.RLock()  # It is held while pipelines are added or removed.
         self._process = os.getpid()
         self._is_closed = False
+        self._idle_watch = None if idle is None else IdleWatch(idle, self._finished_items, self._release_if_open)
         cache.add_user()
         atexit.register(self.close)
 
@@ -163,6 +169,20 @@ class Runtime:
         """Unload all idle weights and give free memory back. They load again when needed."""
         self.manager.trim()
 
+    def _finished_items(self) -> int | None:
+        """Count the items that have finished, or give None while any is under way or pipelines are being loaded."""
+        if self.scheduler.pending or not self._changing.acquire(blocking=False):
+            return None
+        try:
+            return sum(pipeline.stats().items for pipeline in self._executor.pipelines)
+        finally:
+            self._changing.release()
+
+    def _release_if_open(self) -> None:
+        with self._changing:  # Loading measures resident memory, which must not fall meanwhile.
+            if not self._is_closed:
+                self.manager.release_all()
+
     def close(self) -> None:
         """Close every pipeline on it. It is safe to repeat."""
         if os.getpid() != self._process:
@@ -172,6 +192,8 @@ class Runtime:
             if self._is_closed:
                 return
             self._is_closed = True
+            if self._idle_watch:
+                self._idle_watch.stop()
             for pipeline in self._executor.pipelines:
                 self.scheduler.retire(pipeline)
             self._executor.pipelines = []

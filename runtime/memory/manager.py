@@ -15,7 +15,9 @@ from tightrope.runtime.memory.pool import Pool, PoolLimits
 from tightrope.runtime.memory.reservation import Reservation
 from tightrope.runtime.memory.weights import Weights, bytes_of
 from tightrope.runtime.memory.work_block import WorkBlock
+from tightrope.runtime.system.libraries import drop_library_pages
 from tightrope.runtime.system.memory import (
+    LINUX,
     map_large_blocks,
     resident_bytes,
     trim_heap,
@@ -162,6 +164,14 @@ class MemoryManager:
         for pool in list(self.pools.values()):
             pool.evict_idle()
         self._release_free_memory()
+
+    def release_all(self) -> None:
+        """Trim, and in a process that is all ours, drop the pages of libraries too. It is for a long rest."""
+        self.trim()
+        if self._is_whole_process and LINUX:
+            # They come back with the next item, so a floor that is measured before then must still count them.
+            self._library_bytes = self._library_bytes or file_backed_bytes()
+            drop_library_pages()
 
     def trim_heap(self) -> None:
         """Return freed heap to the system, for a program that has released much of what it set aside."""
