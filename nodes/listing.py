@@ -25,11 +25,12 @@ class ListedName(NamedTuple):
     error: str | None = None
 
 
-def files_in(folder: str, wanted: Callable[[str], bool], avoided: Path | None) -> Iterator[ListedName]:
+def files_in(folder: str, wanted: Callable[[str], bool], *avoided: Path | None) -> Iterator[ListedName]:
     """Find the wanted files depth first, by name. Links are followed, and each folder is read only once."""
     seen: set[tuple[int, int]] = set()
-    if avoided and avoided.is_dir() and not avoided.samefile(folder):
-        seen.add((avoided.stat().st_dev, avoided.stat().st_ino))
+    for other in avoided:
+        if other and other.is_dir() and not other.samefile(folder):
+            seen.add((other.stat().st_dev, other.stat().st_ino))
     skipped, first_skipped = 0, ""
     pending = [iter([folder])]
     while pending:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from tightrope.runtime.execution.loaded import LoadedPipeline, Observer
+from tightrope.runtime.graph.parts import type_at
 from tightrope.runtime.graph.plan import Plan, RuntimePlan
 from tightrope.runtime.runtime import Runtime
+from tightrope.schemas.types import Type
 
 
 class PipelineView:
@@ -34,6 +36,14 @@ class PipelineView:
     @property
     def is_closed(self) -> bool:
         return self._pipeline.is_closed
+
+    def output_types(self) -> dict[str, Type]:
+        graph = self.plan.graph
+        return {name: type_at(graph.types[read.slot], read.path) for name, read in graph.outputs.items()}
+
+    def count_dropped(self) -> None:
+        """Count a frame of a live source that never ran."""
+        self._pipeline.count_dropped()
 
     def running_seconds(self) -> float:
         """Give how long its oldest running item has been under way, or 0 if none is."""

@@ -34,6 +34,18 @@ _FEWEST_RETRIES, _MOST_RETRIES = 256, 100_000
 # A decoded frame's bytes for each pixel, by FFmpeg's tag for its layout. Any other is counted as deep 4:4:4.
 _PLANE_BYTES = {b"I420": 1.5, b"J420": 1.5, b"Y42B": 2, b"444P": 3, b"Y3\x0b\n": 3, b"Y3\n\n": 4}
 _REFERENCE_PIXELS = 184_320 * 256  # All the reference frames that H.264's level 5.2 allows.
+_CODE_BYTES = 14 << 20  # FFmpeg's.
+_INDEX_BYTES_A_FRAME = 128
+
+
+@dataclass(frozen=True, slots=True)
+class VideoFormat:
+    """What a video states about itself when it is opened."""
+
+    pixels: int  # In a frame.
+    frames_a_second: float
+    frame_count: int  # 0 if it is not known.
+    frame_store_bytes: int  # The most that its decoder holds in frames, with the one being handed out.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -106,16 +118,26 @@ def _grab(capture: cv2.VideoCapture, frames_left: int) -> int | None:
 
 def decoder_bytes(path: str | os.PathLike[str]) -> int:
     """The most that reading this video adds to a process that has imported cv2, with the frame being handed out."""
+    stated = format_of_file(path)
+    return stated.frame_store_bytes + _CODE_BYTES + _INDEX_BYTES_A_FRAME * stated.frame_count
+
+
+def format_of_file(path: str | os.PathLike[str]) -> VideoFormat:
+    with _opened(path) as (capture, _):
+        return format_of(capture)
+
+
+def format_of(capture: cv2.VideoCapture) -> VideoFormat:
     import cv2
 
-    with _opened(path) as (capture, _):
-        pixels = capture.get(cv2.CAP_PROP_FRAME_WIDTH) * capture.get(cv2.CAP_PROP_FRAME_HEIGHT)
-        count = max(capture.get(cv2.CAP_PROP_FRAME_COUNT), 0)
-        layout = int(capture.get(cv2.CAP_PROP_CODEC_PIXEL_FORMAT)).to_bytes(8, "little", signed=True)[:4]
+    pixels = int(capture.get(cv2.CAP_PROP_FRAME_WIDTH) * capture.get(cv2.CAP_PROP_FRAME_HEIGHT))
+    layout = int(capture.get(cv2.CAP_PROP_CODEC_PIXEL_FORMAT)).to_bytes(8, "little", signed=True)[:4]
     # OpenCV does not tell how many frames the stream keeps for reference, so assume as many as it may.
     held = min(max(_REFERENCE_PIXELS // max(pixels, 1), 6), 16) + 3
-    # Each has motion vectors beside its planes. Then come three RGB frames, FFmpeg's code and the file's index.
-    return math.ceil(pixels * (held * (_PLANE_BYTES.get(layout, 6) + 0.4) + 10) + (14 << 20) + 128 * count)
+    # Each has motion vectors beside its planes. Then come three RGB frames.
+    store_bytes = math.ceil(pixels * (held * (_PLANE_BYTES.get(layout, 6) + 0.4) + 10))
+    count = max(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+    return VideoFormat(pixels, capture.get(cv2.CAP_PROP_FPS), count, store_bytes)
 
 
 @contextmanager
@@ -135,6 +157,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[cv2.VideoCapture, Ca
         stack.callback(capture.release)
         if not capture.isOpened():
             raise InputError(f"{name} has no video stream that can be decoded")
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 would leave a rotated video on its side.
         yield capture, lambda: container.has_gap(file, length)
 
 

@@ -25,6 +25,7 @@ class Label:
     input: str | Mapping[str, str]
     frame: int | None = None
     time: float | None = None
+    clock: str | None = None  # When a live frame arrived, in ISO 8601.
 
     def __str__(self) -> str:
         if not isinstance(self.input, str):
@@ -47,12 +48,19 @@ class AlreadyWritten(NamedTuple):
     failed: bool
 
 
+class Piece(NamedTuple):
+    """A new part of an output that is still growing."""
+
+    output: str
+    value: Any
+
+
 class ItemOutcome(NamedTuple):
-    """What became of one item."""
+    """What became of one item, or a piece that comes before that."""
 
     id: ItemId
     label: Label
-    result: Result | AlreadyWritten
+    result: Result | AlreadyWritten | Piece
 
     @property
     def failed(self) -> bool:
@@ -65,3 +73,9 @@ class Sink(Protocol):
     """A place that a job's new results are written to, in input order."""
 
     def write(self, label: Label, result: Result) -> None: ...
+
+
+class Display(Sink, Protocol):
+    """A sink that someone watches, so it shows pieces too."""
+
+    def write_piece(self, label: Label, output: str, piece: object) -> None: ...

@@ -19,7 +19,10 @@ from typing import Any
 
 from tightrope.batch.items import Item, ItemId, Label
 from tightrope.batch.listing import Listing, lines_of, path_on
+from tightrope.nodes.imaging.addresses import is_address, without_secrets
+from tightrope.nodes.imaging.camera import is_live
 from tightrope.nodes.input_kind import Excerpt, InputKind
+from tightrope.nodes.inputs.image import ImageInput
 from tightrope.nodes.listing import ListedName, files_in
 from tightrope.nodes.registry import input_kind
 from tightrope.schemas.errors import InputError, TightropeError, did_you_mean
@@ -28,6 +31,8 @@ from tightrope.schemas.units import KiB
 from tightrope.schemas.values import size_of
 
 _NEGLIGIBLE_FILE_BYTES = 64 * KiB  # What every job sets aside covers reading this much.
+_MOST_CAMERAS = 64
+_ABOUT_ADDRESSES = "an rtsp or http address is taken only for an image input, as INPUT or in a list that is a file"
 _EMPTY = "the list of inputs is empty"
 
 
@@ -62,6 +67,10 @@ class Reader:
         except TightropeError as failure:
             yield Item(ItemId(number, part), Label(entry.name), failure)
 
+    def items_of_all(self, entries: Iterable[ListedName]) -> Iterator[Item]:
+        for number, entry in enumerate(entries):
+            yield from self.items(entry, number)
+
     def is_recording(self, entry: ListedName) -> bool:
         return self.free is not None and self.kinds[self.free].is_recording(entry.name)
 
@@ -86,21 +95,26 @@ class Inputs:
         every: int,
         *,
         bounded: bool,
-        avoided: Path | None = None,
+        avoided: Sequence[Path | None] = (),
+        all_live: bool = False,
     ) -> None:
         """`named` gives inputs that are the same for every item, and `arguments` and `list_file` feed the one left.
 
-        `bounded` says that there is a budget. `avoided` is a folder that searches pass over, since the job writes
-        there.
+        `bounded` says that there is a budget. `avoided` are folders that searches pass over, since the job writes
+        there. `all_live` treats video files as cameras.
         """
         for name in named:
             if name not in specs:
                 raise TightropeError(f"the pipeline has no input {name!r}{did_you_mean(name, specs)}")
         self._kinds = {name: input_kind(spec) for name, spec in specs.items()}
         self._avoided = avoided
+        self._has_started = False
         if not arguments and list_file is None:
             arguments, named = self._promote_one(named)
         free = _free_input(specs, named, given=bool(arguments) or list_file is not None)
+        for name, value in named.items():
+            if self._kinds[name].arguments_are_paths and is_address(value):
+                raise TightropeError(f"--input {name} cannot be an address; give a camera as INPUT")
         fixed = {name: self._kinds[name].from_argument(value) for name, value in named.items()}
         self._kind = self._kinds[free or next(iter(specs))]
         self.settings = {"--every": every, "--input": dict(named)}  # What shapes the items besides their names.
@@ -113,17 +127,20 @@ class Inputs:
             else:
                 listed = chain(listed, self._listed_in(list_file))
         self._listing = Listing(listed)
+        self._has_started = True
 
         self.count: int | None = None  # Unknown for a pipe, and for videos.
         self.longest_name = 0
+        self.sole_name: str | None = None  # Of the entry, if there is exactly one.
+        self.has_recordings = False
         self.set_aside = 0  # For reading the largest entry: a video, or a long text file.
-        self._survey()
+        self.cameras: list[str] = []  # The live sources. If there are any, there are no other entries.
+        self._survey(all_live)
         decoder_room = self.set_aside if self._piped and bounded else None
         self.reader = Reader(self._kinds, free, named, fixed, every, decoder_room)
 
     def __iter__(self) -> Iterator[Item]:
-        for number, entry in enumerate(self.entries()):
-            yield from self.reader.items(entry, number)
+        return self.reader.items_of_all(self.entries())
 
     def entries(self) -> Iterator[ListedName]:
         """Give the names of all inputs in order, waiting for those that come through a pipe."""
@@ -139,18 +156,24 @@ class Inputs:
             return (), named
         for name, value in named.items():
             is_folder = self._kinds[name].arguments_are_paths and os.path.isdir(value)
-            if len(named) == 1 or is_folder or self._kinds[name].is_recording(value):
+            kind = self._kinds[name]
+            if len(named) == 1 or is_folder or _is_camera(kind, value) or kind.is_recording(value):
                 return [value], {other: named[other] for other in named if other != name}
         return (), named
 
-    def _survey(self) -> None:
-        """Count the entries, and find the longest name and the most memory that reading one takes."""
-        count = videos = 0
+    def _survey(self, all_live: bool) -> None:
+        """Count the entries, and find the cameras, the longest name and the most memory that reading one takes."""
+        if all_live and not isinstance(self._kind, ImageInput):
+            raise TightropeError("--live needs a pipeline with an image input for INPUT to feed")
+        count = 0
         for name, _ in self._listing:
             count += 1
+            self.sole_name = name if count == 1 and not self._piped else None
             self.longest_name = max(self.longest_name, len(name))
-            if self._kind.is_recording(name):
-                videos += 1
+            if all_live or _is_camera(self._kind, name):
+                self._add_camera(name)
+            elif self._kind.is_recording(name):
+                self.has_recordings = True
                 self.longest_name = max(self.longest_name, len(str(Label(name, 99_999))))
                 with suppress(TightropeError):  # It fails again in its turn, as one item.
                     self.set_aside = max(self.set_aside, self._kind.decoder_bytes(name))
@@ -158,7 +181,15 @@ class Inputs:
                 self.set_aside = max(self.set_aside, self._reading_bytes(name))
         if not count and not self._piped:
             raise InputError(_EMPTY)
-        self.count = None if videos or self._piped else count
+        if (self.cameras or all_live) and (self._piped or len(self.cameras) < count):
+            raise TightropeError("live sources cannot share a run with files or a piped list; --live plays videos too")
+        self.count = None if self.has_recordings or self._piped or self.cameras else count
+
+    def _add_camera(self, name: str) -> None:
+        if len(self.cameras) == _MOST_CAMERAS:
+            raise TightropeError(f"one run takes at most {_MOST_CAMERAS} live sources")
+        self.cameras.append(name)
+        self.longest_name = max(self.longest_name, len(str(Label(without_secrets(name), 99_999))))
 
     def _reading_bytes(self, name: str) -> int:
         """Give what reading a file takes, for a kind whose files the job reads before the runtime counts them."""
@@ -174,8 +205,15 @@ class Inputs:
         for argument in arguments:
             if os.path.isdir(argument):
                 yield from self._in_folder(argument)
+            elif self._kind.arguments_are_paths and "://" in argument and not self._may_open(argument):
+                shown = without_secrets(argument)
+                yield ListedName(shown, f"{shown} is not a file; {_ABOUT_ADDRESSES}")
             else:
                 yield ListedName(argument)
+
+    def _may_open(self, name: str) -> bool:
+        """Say whether a name is a file, or a camera that is named before the job starts."""
+        return os.path.lexists(name) or (_is_camera(self._kind, name) and not self._has_started)
 
     def _listed_in(self, list_file: str) -> Iterator[ListedName]:
         for line in lines_of(list_file):
@@ -189,11 +227,15 @@ class Inputs:
 
     def _in_folder(self, folder: str) -> Iterator[ListedName]:
         kind = self._kind
-        found = files_in(folder, lambda path: kind.has_suffix(path) or kind.is_recording(path), self._avoided)
+        found = files_in(folder, lambda path: kind.has_suffix(path) or kind.is_recording(path), *self._avoided)
         if (first := next(found, None)) is None:
             wanted = " or ".join(filter(None, (kind.describe_files(), kind.recording_noun)))
             raise InputError(f"the folder {folder} holds no {wanted}")
         return chain([first], found)
+
+
+def _is_camera(kind: InputKind, name: str) -> bool:
+    return isinstance(kind, ImageInput) and is_live(name)
 
 
 def _is_pipe(list_file: str) -> bool:

@@ -30,12 +30,12 @@ def log_to_stderr() -> None:
 
 
 @contextmanager
-def progress(total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(total: int | None, *, hidden: bool = False) -> Iterator[Callable[[int], None]]:
     """Show a progress bar on a terminal, and give the function that advances it.
 
     Click's own bar costs no memory, so a budget works with or without it.
     """
-    hidden = not _is_terminal()
+    hidden = hidden or not _is_terminal()
     with click.progressbar(repeat(0), total, show_pos=True, file=sys.stderr, hidden=hidden, width=24) as bar:
         try:
             yield bar.update

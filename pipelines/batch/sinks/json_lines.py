@@ -17,8 +17,15 @@ class JsonLines:
 
     def write(self, label: Label, result: Result) -> None:
         failed = isinstance(result, TightropeError)
-        self._file.write(line_start(label, failed=failed))
-        self._file.writelines(piece.encode() for piece in json_pieces(str(result) if failed else result))
+        self._write_line(line_start(label, failed=failed), str(result) if failed else result)
+
+    def write_piece(self, label: Label, output: str, piece: object) -> None:
+        """Write a line for a new piece of an output that is still growing."""
+        self._write_line(_start(label, "partial"), {output: piece})
+
+    def _write_line(self, start: bytes, value: object) -> None:
+        self._file.write(start)
+        self._file.writelines(piece.encode() for piece in json_pieces(value))
         self._file.write(b"}\n")
         self._file.flush()
 
@@ -28,6 +35,14 @@ def line_start(label: Label, *, failed: bool) -> bytes:
 
     It is ASCII, so even a file name that is not UTF-8 survives.
     """
-    frame = {} if label.frame is None else {"frame": label.frame, "time": label.time}
-    head = "".join(json_pieces({"input": label.input, **frame})).removesuffix("}")
-    return f'{head}, "{"error" if failed else "outputs"}": '.encode()
+    return _start(label, "error" if failed else "outputs")
+
+
+def _start(label: Label, last_key: str) -> bytes:
+    fields: dict[str, object] = {"input": label.input}
+    if label.frame is not None:
+        fields |= {"frame": label.frame, "time": label.time}
+    if label.clock is not None:
+        fields["clock"] = label.clock
+    head = "".join(json_pieces(fields)).removesuffix("}")
+    return f'{head}, "{last_key}": '.encode()

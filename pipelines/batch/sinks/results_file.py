@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tightrope.batch.items import AlreadyWritten, ItemId, Label, Result
+from tightrope.batch.sinks.job_record import START_AGAIN, JobRecord, lock
 from tightrope.batch.sinks.json_lines import JsonLines, line_start
 from tightrope.schemas.errors import TightropeError
 
-_RECORD_VERSION = 1
 _CHUNK = 1 << 16
-_START_AGAIN = "start again with --overwrite, or name another file"
 
 
 class ResultsFile:
@@ -26,7 +23,7 @@ class ResultsFile:
 
     def __init__(self, path: Path, *, overwrite: bool, resume: bool) -> None:
         """Refuse now what can be refused, before any model is prepared. Nothing is created yet."""
-        self._path, self._record = path, Path(f"{path}.resume")
+        self._path = path
         self._overwrite, self._resume = overwrite, resume
         self._is_device = path.exists() and not path.is_file()  # /dev/null, or a pipe.
         self._reading = False
@@ -42,19 +39,19 @@ class ResultsFile:
     @contextmanager
     def opened(self, fingerprint: str, settings: Mapping[str, Any]) -> Iterator[None]:
         """Open and lock the file. If it is resumed, the fingerprint and the settings must be those in its record."""
-        record = {"version": _RECORD_VERSION, "pipeline": fingerprint, "settings": settings}
+        record = JobRecord(self._path, fingerprint, settings)
         with self._open() as file:
             self._file = file
             if not self._is_device:
-                self._lock()
+                lock(file, self._path)
                 self._reading = self._resume and os.fstat(file.fileno()).st_size > 0
                 file.seek(0)
                 if self._reading:
-                    self._require_same(record)
+                    record.require_same("resume")
                 else:
                     # In this order, a kill never leaves lines beside a record that is not theirs.
                     file.truncate()
-                    self._record.write_text(json.dumps(record) + "\n", encoding="utf-8")
+                    record.start()
             yield
 
     @property
@@ -80,15 +77,20 @@ class ResultsFile:
                 return AlreadyWritten(failed)
         raise TightropeError(
             f"cannot resume {self._path}: line {self._lines} is not the result for {str(label)!r}; "
-            f"give the same inputs in the same order, or {_START_AGAIN}"
+            f"give the same inputs in the same order, or {START_AGAIN}"
         )
+
+    def go_to_end(self) -> None:
+        """Pass over all whole lines, for a live source, whose frames never come again."""
+        while self._reading:
+            self._next_line(0)
 
     def require_no_more(self) -> None:
         """Raise if the file has lines for inputs that this run was not given."""
         if self._reading and self._next_line(0) is not None:
             raise TightropeError(
                 f"cannot resume {self._path}: it has results beyond the {self._lines - 1:,} inputs given; "
-                f"give the same inputs, or {_START_AGAIN}"
+                f"give the same inputs, or {START_AGAIN}"
             )
 
     def write(self, label: Label, result: Result) -> None:
@@ -121,34 +123,3 @@ class ResultsFile:
             return None
         self._lines += 1
         return head
-
-    def _require_same(self, record: Mapping[str, Any]) -> None:
-        try:
-            with self._record.open("rb") as file:
-                # A longer file is not this job's record, whatever else it is.
-                earlier = json.loads(file.read(len(json.dumps(record)) + _CHUNK))
-        except (FileNotFoundError, ValueError):
-            earlier = None
-        if not isinstance(earlier, dict):
-            reason = f"{self._record}, which says what wrote it, is missing or damaged"
-        elif earlier.get("version") != record["version"]:
-            reason = "another version of Tightrope wrote it"
-        elif earlier.get("pipeline") != record["pipeline"]:
-            reason = "the pipeline, or a model or file that it uses, has changed"
-        elif earlier.get("settings") != record["settings"]:
-            reason = f"it was written with other options, {json.dumps(earlier.get('settings'))}"
-        else:
-            return
-        raise TightropeError(f"cannot resume {self._path}: {reason}; {_START_AGAIN}")
-
-    def _lock(self) -> None:
-        """Lock the file itself, so that the lock holds under any name and ends with the process, however that ends."""
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise TightropeError(f"another run is writing {self._path}") from None
-            except OSError:
-                pass  # Some network file systems have no locks.

@@ -10,8 +10,9 @@ import numpy as np
 
 from tightrope.batch.items import Label, Result
 from tightrope.reports.text import printable, shortened, table_lines
+from tightrope.schemas.audio import Audio
 from tightrope.schemas.errors import TightropeError
-from tightrope.schemas.values import type_of
+from tightrope.schemas.values import Mask, type_of
 
 _WIDEST_NAME = 60
 _MOST_ROWS = 100
@@ -29,27 +30,57 @@ class Table:
         self._file = file
         self._name_width = min(longest_name, _WIDEST_NAME)
         self._output_width = 0
+        self._grown: set[str] = set()  # The outputs of the item under way that were printed in pieces.
+        self._growing: str | None = None  # The one whose row is not ended yet.
 
     def write(self, label: Label, result: Result) -> None:
-        name = printable(str(label))
-        self._name_width = max(self._name_width, len("input"), min(len(name), _WIDEST_NAME))
         outputs = {"error": str(result)} if isinstance(result, TightropeError) else result
+        self._end_growing_row()
+        name = self._start_item(label, outputs)
+        for output, value in outputs.items():
+            if output in self._grown and isinstance(value, str):
+                continue
+            for row in _rows(value):
+                self._print(name, output, row)
+                name = output = ""
+        self._grown.clear()
+        self._file.flush()
+
+    def write_piece(self, label: Label, output: str, piece: object) -> None:
+        """Print text as it is made, whole. Any other output waits for its item's result."""
+        if not isinstance(piece, str):
+            return
+        if output != self._growing:
+            self._end_growing_row()
+            self._file.write(self._line(self._start_item(label, [output]), output, ""))
+            self._grown.add(output)
+            self._growing = output
+        self._file.write(printable(piece))
+        self._file.flush()
+
+    def _end_growing_row(self) -> None:
+        if self._growing is not None:
+            print(file=self._file)
+            self._growing = None
+
+    def _start_item(self, label: Label, outputs: Iterable[str]) -> str:
+        """Widen the columns for these outputs, and give what belongs in the first column of the next row."""
+        name = "" if self._grown else printable(str(label))
+        self._name_width = max(self._name_width, len("input"), min(len(name), _WIDEST_NAME))
         is_first = not self._output_width
         self._output_width = max(self._output_width, len("output"), *map(len, outputs))
         if is_first:
             self._print("input", "output", "value")
-        if len(name) > self._name_width:
-            self._print(name, "", "")
-            name = ""
-        for output, value in outputs.items():
-            for row in _rows(value):
-                self._print(name, output, row)
-                name = output = ""
-        self._file.flush()
+        if len(name) <= self._name_width:
+            return name
+        self._print(name, "", "")
+        return ""
 
     def _print(self, name: str, output: str, value: str) -> None:
-        line = f"{name:<{self._name_width}}  {output:<{self._output_width}}  {value}"
-        print(printable(line).rstrip(), file=self._file)
+        print(self._line(name, output, value).rstrip(), file=self._file)
+
+    def _line(self, name: str, output: str, value: str) -> str:
+        return printable(f"{name:<{self._name_width}}  {output:<{self._output_width}}  {value}")
 
 
 def _rows(value: Any) -> Iterator[str]:
@@ -87,6 +118,10 @@ def _short(value: Any, room: int) -> str:
         if value.size <= _MOST_ELEMENTS:
             return _short(value.tolist(), room)
         return f"{type_of(value)}: {_elements(value.flat[:_MOST_ELEMENTS], room)}, ..."
+    if isinstance(value, Audio):
+        return f"{value.seconds:.1f} s of sound, which --save FOLDER would keep"
+    if isinstance(value, Mask):
+        return repr(value)
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
         return str(type_of(value))
     return "null" if value is None else shortened(str(value), room)

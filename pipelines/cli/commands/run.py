@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,10 @@ from tightrope.reports.text import printable, printable_lines
 from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
-    from tightrope.batch.items import ItemOutcome, Sink
+    from tightrope.batch.items import Display, Sink
+    from tightrope.batch.local_job import Job
+    from tightrope.batch.sinks.results_file import ResultsFile
+    from tightrope.batch.sinks.updated_file import UpdatedFile
 
 _FILE = OutputFile()
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -40,6 +44,11 @@ class _RunOptions:
     output: Path | None
     overwrite: bool
     resume: bool
+    update: bool
+    live: bool
+    partial: bool
+    save: Path | None
+    video: Path | None
     shown: Sequence[str]
     draw: Path | None
     font: Path | None
@@ -48,24 +57,47 @@ class _RunOptions:
     address: str | None
 
     def __post_init__(self) -> None:
-        if self.overwrite and self.resume:
-            raise click.UsageError("give --resume or --overwrite, not both")
-        if self.resume and not self.output:
-            raise click.UsageError("--resume needs --output FILE")
-        if self.overwrite and not (self.output or self.trace):
+        if self.overwrite + self.resume + self.update > 1:
+            first, second, *_ = (name for name in ("update", "resume", "overwrite") if getattr(self, name))
+            raise click.UsageError(f"give --{first} or --{second}, not both")
+        if (self.resume or self.update) and not self.output:
+            raise click.UsageError(f"{'--resume' if self.resume else '--update'} needs --output FILE")
+        if self.overwrite and not (self.output or self.trace or self.video):
             raise click.UsageError("--overwrite needs --output FILE")
-        if self.font and not self.draw:
+        if self.font and not (self.draw or self.video):
             raise click.UsageError("--font needs --draw FOLDER")
+        if self.partial and self.output and not self.as_json:
+            raise click.UsageError("--partial prints pieces, and never writes them to --output; add --json")
+        if self.video and (self.resume or self.update):
+            raise click.UsageError("--save-video needs every frame to run, so it does not go with --resume or --update")
         if self.address is not None and (self.draw or self.trace or self.stats):
             raise click.UsageError("--draw, --trace and --stats look at one process, so they do not go with --ray")
+        if self.address is not None and (self.update or self.partial or self.save or self.video):
+            raise click.UsageError("--update, --partial, --save and --save-video do not go with --ray")
         if not self.trace:
             return
         if self.output and self.trace.resolve() == self.output.resolve():
             raise click.UsageError("give --trace and --output different files")
-        if self.trace.is_file() and not (self.overwrite or self.resume):
+        if self.trace.is_file() and not (self.overwrite or self.resume or self.update):
             raise TightropeError(f"{self.trace} already exists; add --overwrite to replace it")
         if not self.trace.parent.is_dir():
             raise TightropeError(f"cannot write {self.trace}: there is no folder {self.trace.parent}")
+
+    def check_live(self) -> None:
+        """Refuse the options that do not go with live sources."""
+        if self.update or self.partial or self.address is not None:
+            raise click.UsageError("--update, --partial and --ray do not go with a live source")
+
+    def results_file(self) -> ResultsFile | UpdatedFile | None:
+        if self.output is None:
+            return None
+        if self.update:
+            from tightrope.batch.sinks.updated_file import UpdatedFile
+
+            return UpdatedFile(self.output)
+        from tightrope.batch.sinks.results_file import ResultsFile
+
+        return ResultsFile(self.output, overwrite=self.overwrite, resume=self.resume)
 
 
 def _named(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
@@ -88,10 +120,17 @@ def _named(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[
 )
 @click.option("--inputs-from", "list_file", metavar="FILE", help="Read inputs from a file, one a line; - is stdin.")
 @click.option("--every", metavar="N", type=click.IntRange(min=1), default=1, help="Take every Nth frame of a video.")
+@click.option(
+    "--live", is_flag=True, help="Play video files as cameras: at their own speed, and the newest frame wins."
+)
+@click.option("--partial", is_flag=True, help="Print the pieces of growing outputs as they are made.")
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON an item, in place of the table.")
 @click.option("-o", "--output", type=_FILE, help="Write those lines to a file.")
-@click.option("--overwrite", is_flag=True, help="Replace the output or trace file if it exists.")
+@click.option("--overwrite", is_flag=True, help="Replace the output, trace or video file if it exists.")
 @click.option("--resume", is_flag=True, help="Go on from where the output file stops.")
+@click.option("--update", is_flag=True, help="Bring the output file up to date: run what is new, changed or failed.")
+@click.option("--save", metavar="FOLDER", type=_FOLDER, help="Save pictures, masks and sounds there, as PNG and WAV.")
+@click.option("--save-video", "video", type=_FILE, help="Save the frames that ran, with their results drawn.")
 @click.option(
     "--show", "shown", metavar="NODE", multiple=True, help="Add a node's value to the outputs. May be repeated."
 )
@@ -102,11 +141,11 @@ def _named(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[
 @click.option("--ray", "address", metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one.")
 @common_options
 def command(source: str, setup: Setup, **given: Any) -> None:
-    """Run a pipeline over files, folders or videos.
+    """Run a pipeline over files, folders, videos or cameras.
 
     PIPELINE is a file or a built-in's name. An item that fails does not stop the rest; the exit status is then 1.
     """
-    from tightrope.batch.local_job import Extras, in_this_process
+    from tightrope.batch.local_job import Extras, Job, in_this_process
     from tightrope.batch.sinks.json_lines import JsonLines
     from tightrope.batch.sinks.results_file import ResultsFile
     from tightrope.batch.sinks.table import Table
@@ -117,9 +156,7 @@ def command(source: str, setup: Setup, **given: Any) -> None:
     if given["output"] == Path("-"):
         given |= {"output": None, "as_json": True}
     options = _RunOptions(**given)
-    results = None
-    if options.output:
-        results = ResultsFile(options.output, overwrite=options.overwrite, resume=options.resume)
+    results = options.results_file()
     document = setup.load(source)
     if document.problems:  # Before the arguments are judged against inputs that may be placeholders.
         check(document)
@@ -131,28 +168,44 @@ def command(source: str, setup: Setup, **given: Any) -> None:
         options.list_file,
         options.every,
         bounded="host" in setup.budget(document),
-        avoided=options.draw,
+        avoided=(options.draw, options.save),
+        all_live=options.live,
     )
+    if inputs.cameras:
+        options.check_live()
 
     stdout = reserve_stdout()
-    sinks: list[Sink] = [results] if results else []
+    written = results if isinstance(results, ResultsFile) else None  # An update writes its own lines.
+    display: Display | None = None
     if options.as_json:
-        sinks.append(JsonLines(stdout.buffer))
+        display = JsonLines(stdout.buffer)
     elif not results:
-        sinks.append(Table(stdout, inputs.longest_name))
-    table_shows_errors = not (options.as_json or results) and stdout.isatty()
+        display = Table(stdout, inputs.longest_name)
+    is_watched = isinstance(display, Table) and stdout.isatty()
+    is_plain_job = options.address is None and not inputs.cameras
+    shows_pieces = bool(document.spec.partial) and (options.partial or (is_watched and is_plain_job))
 
     faults: list[str] = []
-    if options.address is None:
-        on_stats = _print_stats if options.stats else None
-        extras = Extras(faults.append, options.draw, options.font, options.trace, on_stats)
-        job = in_this_process(setup, document, inputs, results, extras)
-    else:
-        from tightrope.batch.ray_job import on_ray
+    with ExitStack() as stack:
+        if options.address is None:
+            extras = Extras(
+                faults.append,
+                draw_folder=options.draw,
+                font=options.font,
+                trace_file=options.trace,
+                on_stats=_print_stats if options.stats else None,
+                save_folder=options.save,
+                video_file=options.video,
+                overwrites_video=options.overwrite,
+                gives_pieces=shows_pieces,
+            )
+            job = stack.enter_context(in_this_process(setup, document, inputs, results, extras))
+        else:
+            from tightrope.batch.ray_job import on_ray
 
-        job = on_ray(options.address, source, options.shown, setup, document, inputs, results)
-    with job as finished:
-        done, failed = _deliver(finished, sinks, inputs.count, log_errors=not table_shows_errors)
+            finished = on_ray(options.address, source, options.shown, setup, document, inputs, written)
+            job = Job(stack.enter_context(finished), inputs.count)
+        done, failed = _deliver(job, written, display, log_errors=not is_watched, hides_progress=shows_pieces)
     if failed:
         faults.append(f"{failed:,} of {done:,} {'item' if done == 1 else 'items'} failed")
     for fault in faults:
@@ -166,17 +219,22 @@ def _print_stats(table: str) -> None:
 
 
 def _deliver(
-    finished: Iterable[ItemOutcome], sinks: Sequence[Sink], total: int | None, *, log_errors: bool
+    job: Job, file: Sink | None, display: Display | None, *, log_errors: bool, hides_progress: bool
 ) -> tuple[int, int]:
     """Write each new result under a progress bar. Give how many items there were, and how many failed."""
-    from tightrope.batch.items import AlreadyWritten
+    from tightrope.batch.items import AlreadyWritten, Piece
 
     done = failed = 0
-    with progress(total) as advance:
-        for outcome in finished:
+    with progress(job.count, hidden=hides_progress) as advance:
+        for outcome in job.outcomes:
+            if isinstance(outcome.result, Piece):
+                if display:
+                    display.write_piece(outcome.label, *outcome.result)
+                continue
             if not isinstance(outcome.result, AlreadyWritten):
-                erase_progress()
-                for sink in sinks:
+                if not hides_progress:  # Or it would erase a row that is still growing.
+                    erase_progress()
+                for sink in filter(None, (file, display)):
                     sink.write(outcome.label, outcome.result)
             if log_errors and isinstance(outcome.result, TightropeError):
                 log.error("%s", printable(f"{outcome.label}: {outcome.result}"))
