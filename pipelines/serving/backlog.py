@@ -59,6 +59,10 @@ class Backlog:
             return f"the last {self._faults} items of {self._name} failed through a fault of the server"
         return None
 
+    def note_progress(self) -> None:
+        """Note that the pipeline is not stalled, though it has finished no item."""
+        self._last_progress = time.monotonic()
+
     def note_success(self) -> None:
         self._faults = 0
 

@@ -17,11 +17,13 @@ _Text = Annotated[str, Field(max_length=256)]
 _Count = Annotated[int, Field(ge=0, lt=1 << 64)]
 
 
-class _Message(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+class Message(BaseModel):
+    """A part of a request. Its validator is built on first use."""
+
+    model_config = ConfigDict(defer_build=True, use_attribute_docstrings=True)
 
 
-class Scheduling(_Message):
+class Scheduling(Message):
     """The parameters that say when a request runs, and with which state."""
 
     priority: _Count = 0
@@ -38,24 +40,36 @@ class RequestParameters(Scheduling):
     """The parameters of a whole request."""
 
     binary_data_output: bool = False
+    encode: bool = False
+    """Send pictures, masks and sounds as PNG and WAV files."""
 
 
-class InputParameters(_Message):
+class UploadQuery(Scheduling):
+    """The parameters of /run/NAME."""
+
+    outputs: str = ""
+    """The outputs that are wanted, with commas between them. Only the nodes that they need are run."""
+    encode: bool = False
+    """Send pictures, masks and sounds as PNG and WAV files, in base64."""
+
+
+class InputParameters(Message):
     """The parameters of one input."""
 
     binary_data_size: _Count | None = None
     shared_memory_region: Any = Field(None, description="Not supported.")
 
 
-class OutputParameters(_Message):
+class OutputParameters(Message):
     """The parameters of one requested output."""
 
     binary_data: bool | None = None
+    encode: bool | None = None
     classification: Any = Field(None, description="Not supported.")
     shared_memory_region: Any = Field(None, description="Not supported.")
 
 
-class RequestInput(_Message):
+class RequestInput(Message):
     """One input tensor."""
 
     name: _Text
@@ -66,14 +80,14 @@ class RequestInput(_Message):
     """The elements in row-major order, flat or nested. An image is its file, in base64."""
 
 
-class RequestOutput(_Message):
+class RequestOutput(Message):
     """One output that the client asks for."""
 
     name: _Text
     parameters: OutputParameters | None = None
 
 
-class InferenceRequest(_Message):
+class InferenceRequest(Message):
     """One item for a pipeline. With no `outputs`, the answer has all of them."""
 
     id: _Text | None = None
@@ -82,7 +96,7 @@ class InferenceRequest(_Message):
     outputs: Annotated[list[RequestOutput], Field(max_length=MOST_TENSORS, fail_fast=True)] | None = None
 
 
-_M = TypeVar("_M", bound=_Message)
+_M = TypeVar("_M", bound=Message)
 
 
 def validated(kind: type[_M], given: object) -> _M:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tightrope.nodes.input_kind import InputKind, WireForm
-from tightrope.serving.messages import InferenceRequest, Scheduling
+from tightrope.serving.messages import InferenceRequest, UploadQuery
+from tightrope.serving.openai.chat import ChatRequest
+from tightrope.serving.openai.speech import SpeechRequest
+from tightrope.serving.openai.transcriptions import TranscriptionRequest
 from tightrope.serving.rest import JSON_LENGTH
 from tightrope.serving.served import Served
 from tightrope.serving.service import Service
@@ -47,7 +50,7 @@ def openapi(service: Service) -> _Schema:
         "InferenceRequest": request,
         "InferenceResponse": _object(model_name=_TEXT, model_version=_TEXT, id=_TEXT, outputs=outputs),
         "ModelMetadata": _object(name=_TEXT, versions=_list(_TEXT), platform=_TEXT, inputs=tensors, outputs=tensors),
-        "Error": _object(error=_TEXT),
+        "Error": _object(error={"oneOf": [_TEXT, _object(message=_TEXT, type=_TEXT)]}),
     }
     about = _object(name=_TEXT, version=_TEXT, extensions=_list(_TEXT))
     paths = {
@@ -56,6 +59,7 @@ def openapi(service: Service) -> _Schema:
         "/v2/health/ready": {"get": _operation("Whether all are ready", _json(_object(ready=flag)), security=[])},
         "/metrics": {"get": _operation("Metrics for Prometheus", {"text/plain": {"schema": _TEXT}})},
     }
+    paths |= _openai_paths(schemas)
     for served in service.served.values():
         paths |= _paths_of(served)
     return {
@@ -64,6 +68,29 @@ def openapi(service: Service) -> _Schema:
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
         "security": [] if service.token is None else [{"token": []}],
+    }
+
+
+def _openai_paths(schemas: dict[str, _Schema]) -> dict[str, _Schema]:
+    """Describe OpenAI's routes, and add the schemas that they name."""
+    chat, speech, form = (
+        kind.model_json_schema(ref_template="#/components/schemas/{model}")
+        for kind in (ChatRequest, SpeechRequest, TranscriptionRequest)
+    )
+    schemas |= chat.pop("$defs")
+    form["properties"]["file"] = _FILE
+    form["required"].append("file")
+
+    def post(summary: str, body: _Schema, answer: _Schema) -> _Schema:
+        answers = answer | {"text/event-stream": {"schema": _TEXT}}
+        return {"post": _operation(summary, answers, requestBody={"required": True, "content": body})}
+
+    text = _json(_object(text=_TEXT))
+    return {
+        "/v1/models": {"get": _operation("The pipelines, as OpenAI's models", _json(_object(data=_list({}))))},
+        "/v1/chat/completions": post("Continue a conversation", _json(chat), _json(_object(choices=_list({})))),
+        "/v1/audio/transcriptions": post("Transcribe a recording", {"multipart/form-data": {"schema": form}}, text),
+        "/v1/audio/speech": post("Speak a text", _json(speech), {"audio/*": {"schema": _FILE}}),
     }
 
 
@@ -80,7 +107,7 @@ def _paths_of(served: Served) -> dict[str, _Schema]:
     if len(served.inputs) == 1:
         bodies |= binary
     results = _object(**{name: {"description": str(kind)} for name, kind in served.outputs.items()})
-    queries = Scheduling.model_json_schema()["properties"]
+    queries = UploadQuery.model_json_schema()["properties"]
     run = _operation(
         "Run one uploaded item",
         _json(_object(input={}, outputs=results)),

@@ -135,11 +135,11 @@ class Lease:
         self.note_progress()
         self.resize(nbytes)
 
-    def collect(self, pieces: Iterable[str]) -> bytearray:
-        """Join text of unknown length, reserving its bytes as it grows."""
+    def collect(self, pieces: Iterable[str | bytes]) -> bytearray:
+        """Join text or a file of unknown length, reserving its bytes as it grows."""
         text, reserved = bytearray(), 0
         for piece in pieces:
-            text += piece.encode()
+            text += piece.encode() if isinstance(piece, str) else piece
             if len(text) > reserved:
                 wanted = len(text) * 5 // 4  # A bytearray allocates an eighth ahead.
                 self.add(wanted - reserved)

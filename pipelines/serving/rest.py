@@ -13,7 +13,6 @@ from tightrope.serving.messages import InferenceRequest, validated
 from tightrope.serving.refusal import Refusal
 from tightrope.serving.request_memory import Lease
 from tightrope.serving.served import VERSION, Served
-from tightrope.serving.tensors import Output
 
 JSON_LENGTH = "inference-header-content-length"
 # The most that each of these characters stands for, once parsed: an element, a list, a dict, an entry, half a string.
@@ -24,7 +23,7 @@ _PARSED_BYTES = {b",": 56, b"[": 112, b"{": 256, b":": 96, b'"': 48}
 class Reply:
     """An answer's body, in pieces that may be made only as they are sent, and its headers."""
 
-    pieces: Iterable[str | memoryview]
+    pieces: Iterable[str | bytes | memoryview]
     headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
 
 
@@ -36,7 +35,7 @@ def read_request(
     if start > len(body):
         raise Refusal(f"the header {JSON_LENGTH} says {start:,}, but the body has only {len(body):,} bytes")
     view = memoryview(body)
-    request = validated(InferenceRequest, _parsed(body, start, lease))
+    request = validated(InferenceRequest, parsed_json(body, start, lease))
     raws: list[memoryview | None] = []
     for tensor in request.inputs:
         size = tensor.parameters.binary_data_size if tensor.parameters else None
@@ -47,7 +46,7 @@ def read_request(
     return request, served.item_of(request, raws, lease)
 
 
-def _parsed(body: bytearray, length: int, lease: Lease) -> object:
+def parsed_json(body: bytearray, length: int, lease: Lease) -> object:
     """Parse the JSON at the start of a body, having first reserved what its parsed form will take."""
     if not body[:64].removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and body[:64].strip():
         raise Refusal("the body must be a JSON object; a file by itself goes to /run/PIPELINE")
@@ -69,7 +68,7 @@ def reply_to(served: Served, request: InferenceRequest, lease: Lease, result: Re
     outputs: list[Iterable[str]] = []
     binary: list[memoryview] = []
     for name in served.outputs_for(request):
-        output = Output(name, result[name])
+        output = served.output(request, name, result[name], lease)
         is_binary = by_default if stated.get(name) is None else stated[name]
         if is_binary:
             raw = output.raw(lease)

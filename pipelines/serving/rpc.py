@@ -22,8 +22,7 @@ from tightrope.serving.protos import SERVICE, message, parsed
 from tightrope.serving.refusal import TOO_LARGE, Refusal, server_fault
 from tightrope.serving.request_memory import Lease
 from tightrope.serving.served import VERSION, Served
-from tightrope.serving.service import RequestContext, Service
-from tightrope.serving.tensors import Output
+from tightrope.serving.service import ItemOptions, RequestContext, Service
 
 _Context = Any  # grpc.aio.ServicerContext, whose stubs lack `read`'s end marker.
 _CODES = {
@@ -124,7 +123,8 @@ class _Methods:
             served, request, item = self._unpacked(given, counted, lease)
             del given  # The lease is about to cover only the item.
             encode = partial(_answer, served, request, lease)
-            await context.write(await service.infer(served, item, request.parameters or Scheduling(), lease, encode))
+            scheduling, options = request.parameters or Scheduling(), ItemOptions(served.outputs_for(request))
+            await context.write(await service.infer(served, item, scheduling, lease, encode, options))
 
     def _authorize(self, context: _Context) -> None:
         self._service.authorize(dict(context.invocation_metadata() or ()).get("authorization", ""))
@@ -182,7 +182,7 @@ def _answer(served: Served, request: InferenceRequest, lease: Lease, result: Rec
     """Serialise the ModelInferResponse for a result."""
     answer = message("ModelInferResponse", model_name=served.name, model_version=VERSION, id=request.id)
     for name in served.outputs_for(request):
-        output = Output(name, result[name])
+        output = served.output(request, name, result[name], lease)
         raw = output.raw(lease)
         lease.add(3 * sum(map(len, raw)))  # In the message, in the encoder's buffer, and as bytes.
         answer.outputs.add(**output.header())

@@ -22,6 +22,7 @@ _Key = tuple[str, str]
 
 @dataclass(slots=True)
 class _Sequence:
+    served: Served
     stream: Submitter
     resources: ExitStack
     users: int = 0
@@ -73,6 +74,12 @@ class Sequences:
                 loop = asyncio.get_running_loop()
                 sequence.expiry = loop.call_later(self._limits.stream_seconds, self._end, key, sequence)
 
+    def end_those_unfit_for(self, served: Served) -> None:
+        """End the sequences on an earlier version of this pipeline, if its inputs or outputs were different."""
+        for key, sequence in list(self._open.items()):
+            if sequence.served.name == served.name and not sequence.served.has_the_ports_of(served):
+                self._end(key, sequence)
+
     def _find(self, key: _Key) -> _Sequence:
         if key not in self._open:
             raise Refusal(
@@ -108,7 +115,7 @@ class Sequences:
                 raise overloaded(str(error)) from None
             self._count_state(served.state_bytes)
             resources.callback(self._count_state, -served.state_bytes)
-            return _Sequence(stream, resources.pop_all())
+            return _Sequence(served, stream, resources.pop_all())
 
     def _count_state(self, nbytes: int) -> None:
         self._state_bytes += nbytes

@@ -9,19 +9,18 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import uvicorn
 
-from tightrope.pipeline import Pipeline
 from tightrope.runtime.runtime import Runtime
 from tightrope.schemas.errors import TightropeError
 from tightrope.schemas.units import format_size
 from tightrope.serving.connection import HttpConnection
 from tightrope.serving.limits import CHUNK_BYTES, MOST_CONNECTIONS, Limits
+from tightrope.serving.reloading import Loader, reload
 from tightrope.serving.service import Service
 from tightrope.serving.web import application
 
@@ -41,11 +40,14 @@ class _Uvicorn(uvicorn.Server):
 class Server:
     """The HTTP server, and the gRPC one if it is asked for. Making it binds the ports, and `run` answers on them."""
 
+    _load: Loader
+
     def __init__(
         self, runtime: Runtime, limits: Limits, host: str, port: int, grpc_port: int | None, token: str | None
     ) -> None:
         self._service = Service(limits, token, runtime.manager.trim_heap)
         self._signals: list[int] = []
+        self._is_asked_to_reload = False
         self._grpc: grpc.aio.Server | None = None
         connection: Any = partial(HttpConnection, limits.client_seconds)
         config = uvicorn.Config(
@@ -82,9 +84,13 @@ class Server:
                 self._addresses.append(f"grpc://{address}:{grpc_port}")
             self._resources = resources.pop_all()
 
-    def run(self, pipelines: Mapping[str, Pipeline]) -> int:
+    def load(self, load: Loader) -> None:
+        """Load the pipelines. Only the service keeps them, so that those which are replaced later can close."""
+        self._load = load
+        self._service.add(load())
+
+    def run(self) -> int:
         """Serve until `stop` is called, and give the exit status."""
-        self._service.add(pipelines)
         gc.collect()
         gc.freeze()  # Requests collect garbage often, and need not look at all this again.
         self._runner.run(self._serve())
@@ -95,14 +101,26 @@ class Server:
         self._signals.append(number)
         self._service.is_draining = True
 
+    def reload(self) -> None:
+        """Have the pipelines loaded again, as soon as no other load is under way. A signal's handler may call it."""
+        self._is_asked_to_reload = True
+
     async def _serve(self) -> None:
         service = self._service
         self._socket.listen(MOST_CONNECTIONS)
         http = asyncio.create_task(self._http.serve([self._socket]))
         _log.info("requests may have up to %s", format_size(service.limits.largest_body))
         _log.info("serving %s on %s", ", ".join(service.served), " and ".join(self._addresses))
+        reloading: asyncio.Task[None] | None = None
         while not self._signals and not http.done():
             await asyncio.wait([http], timeout=0.1)
+            if reloading and not reloading.done():
+                # The pipelines may have to wait for it, and their requests must not be refused for that.
+                for name in service.served:
+                    service.note_progress(name)
+            elif self._is_asked_to_reload:
+                self._is_asked_to_reload = False
+                reloading = asyncio.create_task(reload(service, self._load))
             service.shed_load()
         _log.info("stopping, once %d requests have finished", service.memory.requests)
         self._http.should_exit = True

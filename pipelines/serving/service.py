@@ -6,14 +6,16 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+from tightrope.events import Event
 from tightrope.json_text import writable
+from tightrope.nodes.generation.sampling import Usage
 from tightrope.pipeline import Pipeline
 from tightrope.schemas.errors import BudgetError, Busy, InputError, TightropeError, did_you_mean
 from tightrope.schemas.values import Record, size_of
@@ -38,6 +40,17 @@ class RequestContext:
     """What the metrics need to know of one request."""
 
     name: str = ""  # The pipeline, once it is known.
+    late_status: int | None = None  # Of a failure that came after the answer had begun.
+
+
+@dataclass(slots=True)
+class ItemOptions:
+    """What is wanted of one item, as `submit` takes it."""
+
+    outputs: Sequence[str]
+    sampling: Mapping[str, Any] | None = None
+    on_partial: Callable[[Event], None] | None = None
+    usage: Sequence[Usage] = field(default=(), init=False)  # It is filled in when the item has finished.
 
 
 class Service:
@@ -59,10 +72,15 @@ class Service:
         }
 
     def add(self, pipelines: Mapping[str, Pipeline]) -> None:
-        """Start to serve these pipelines, by these names."""
+        """Start to serve these pipelines, by these names, in place of any that have those names."""
         for name, pipeline in pipelines.items():
             self.served[name] = Served(name, pipeline)
-            self._backlogs[name] = Backlog(name, self.limits, self._backlogs.values())
+            self._backlogs.setdefault(name, Backlog(name, self.limits, self._backlogs.values()))
+            self._sequences.end_those_unfit_for(self.served[name])
+
+    def note_progress(self, name: str) -> None:
+        """Note that a pipeline is not stalled, though it has finished no item."""
+        self._backlogs[name].note_progress()
 
     def is_ready(self) -> bool:
         """Say whether every pipeline is ready, which is what the protocol means by a ready server."""
@@ -128,10 +146,17 @@ class Service:
             status = _CLIENT_LEFT
             raise
         finally:
+            status = request.late_status or status
             self.metrics.count(request.name, protocol, status, time.perf_counter() - started)
 
     async def infer(
-        self, served: Served, item: dict[str, Any], scheduling: Scheduling, lease: Lease, encode: Callable[[Record], _T]
+        self,
+        served: Served,
+        item: dict[str, Any],
+        scheduling: Scheduling,
+        lease: Lease,
+        encode: Callable[[Record], _T],
+        options: ItemOptions,
     ) -> _T:
         """Run one item and encode its result, which the lease then covers.
 
@@ -142,7 +167,13 @@ class Service:
         backlog.require_room(lease)
         with self._sequences.using(served, scheduling) as runner:
             try:
-                future = runner.submit(item, priority=_runtime_priority(scheduling.priority))
+                future = runner.submit(
+                    item,
+                    priority=_runtime_priority(scheduling.priority),
+                    outputs=None if len(options.outputs) == len(served.outputs) else options.outputs,
+                    sampling=options.sampling,
+                    on_partial=options.on_partial,
+                )
             except TightropeError as error:
                 raise self._refusal_for(error, backlog) from None
             item.clear()
@@ -151,6 +182,7 @@ class Service:
                 failure = future.exception()
                 if failure is None:
                     backlog.note_success()
+                    options.usage = future.usage
                     return _encoded(future.result(), lease, encode)
             except Refusal as refusal:
                 refusal.may_have_run = True

@@ -21,6 +21,7 @@ from tightrope.schemas.dtypes import DTYPES, STRING
 from tightrope.schemas.types import ImageType, TensorType, Type
 from tightrope.schemas.units import format_size
 from tightrope.schemas.values import Array
+from tightrope.serving.encoded import in_base64
 from tightrope.serving.messages import RequestInput
 from tightrope.serving.refusal import TOO_LARGE, Refusal
 from tightrope.serving.request_memory import Lease
@@ -171,6 +172,7 @@ class Output:
 
     name: str
     value: Any
+    file: bytearray | None = None  # If there is one, it is sent as the one BYTES element, in place of the value.
 
     @property
     def _is_tensor(self) -> bool:
@@ -198,11 +200,13 @@ class Output:
                 lease.add(2 * (_LENGTH_BYTES + len(content)))  # The buffer is copied as it grows.
                 packed += len(content).to_bytes(_LENGTH_BYTES, "little") + content
             return [memoryview(packed)]
-        text = lease.collect(json_pieces(self.value))
+        text = lease.collect(json_pieces(self.value)) if self.file is None else self.file
         return [memoryview(len(text).to_bytes(_LENGTH_BYTES, "little")), memoryview(text)]
 
     def json(self, lease: Lease) -> Iterator[str]:
         """Give its `data` as JSON, in pieces."""
+        if self.file is not None:
+            return json_pieces([in_base64(self.file, lease)])
         if self._is_tensor:
             return json_pieces(self._elements(lease))
         if self._is_strings:

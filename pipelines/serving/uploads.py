@@ -49,6 +49,14 @@ def read_upload(
     return labels if len(labels) > 1 else labels[parts[0].name], item
 
 
+def read_form(body: bytearray, content_type: str) -> dict[str, bytes]:
+    """Give the content of each part of a form, by its name."""
+    kind, options = parse_options_header(content_type)
+    if kind.lower() != b"multipart/form-data":
+        raise Refusal("the body must be a form, of the type multipart/form-data")
+    return {part.name: part.content.getvalue() for part in _parts(body, options.get(b"boundary", b""))}
+
+
 def _label(value: object) -> str:
     return value[:_NAME_LENGTH] if isinstance(value, str) else "-"
 

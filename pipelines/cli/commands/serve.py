@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,11 +20,13 @@ from tightrope.schemas.units import format_size, parse_size
 from tightrope.serving.limits import LEAST_REQUEST_MEMORY, Limits
 
 if TYPE_CHECKING:
+    from tightrope import Pipeline
     from tightrope.schemas.document import Document
 
 _EXTRAS = {"serve": ("starlette", "uvicorn", "prometheus_client", "python_multipart"), "grpc": ("grpc",)}
 _EXIT_SECONDS = 2  # For work that cannot be interrupted, once nobody waits for it.
 _PORT = click.IntRange(0, 65535)
+_SECONDS = click.FloatRange(0, 1_000_000, min_open=True)
 
 
 def _request_memory(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
@@ -46,7 +49,7 @@ def _token(_: click.Context, __: click.Parameter, text: str | None) -> str | Non
 def _number(flag: str, name: str, default: float, meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Make an option that is a count if its default is an int, and otherwise a time in seconds."""
     is_count = isinstance(default, int)
-    kind = click.IntRange(min=1) if is_count else click.FloatRange(0, 1_000_000, min_open=True)
+    kind = click.IntRange(min=1) if is_count else _SECONDS
     metavar = "N" if is_count else "SECONDS"
     return click.option(flag, name, metavar=metavar, type=kind, default=default, show_default=True, help=meaning)
 
@@ -70,13 +73,22 @@ def _number(flag: str, name: str, default: float, meaning: str) -> Callable[[Cal
 @_number("--client-timeout", "client_seconds", 30.0, "How long a client has to send a request, or take an answer.")
 @_number("--drain-timeout", "drain_seconds", 25.0, "How long requests have to finish after SIGTERM.")
 @_number("--stuck-timeout", "stuck_seconds", 30.0, "How long a pipeline may finish no item and still be ready.")
+@click.option("--idle", metavar="SECONDS", type=_SECONDS, help="Give memory back after this long with no work.")
 @common_options
 def command(
-    sources: Sequence[str], host: str, port: int, grpc_port: int | None, token: str | None, setup: Setup, **given: Any
+    sources: Sequence[str],
+    host: str,
+    port: int,
+    grpc_port: int | None,
+    token: str | None,
+    idle: float | None,
+    setup: Setup,
+    **given: Any,
 ) -> None:
-    """Serve pipelines by the Open Inference Protocol (KServe v2), all inside one budget.
+    """Serve pipelines by the Open Inference Protocol (KServe v2) and OpenAI's routes, all inside one budget.
 
     Each is named by its file's stem. --set applies to all of them, and --set NAME:PATH=VALUE to one.
+    SIGHUP loads their files and models again.
     """
     extras = ["serve"] if grpc_port is None else ["serve", "grpc"]
     if not all(find_spec(module) for extra in extras for module in _EXTRAS[extra]):
@@ -84,8 +96,7 @@ def command(
     from tightrope import Runtime
     from tightrope.serving.server import Server
 
-    documents = _documents(sources, setup)
-    memory = _largest_by_place([setup.budget(document) for document in documents.values()])
+    memory = _largest_by_place([setup.budget(document) for document in _documents(sources, setup).values()])
     limits = Limits(budget=memory.get("host"), has_grpc=grpc_port is not None, **given)
     with (
         Runtime(
@@ -94,15 +105,23 @@ def command(
             set_aside=limits.set_aside,
             max_pending=limits.most_requests,
             max_pending_bytes=limits.request_memory,
+            idle=idle,
         ) as runtime,
         Server(runtime, limits, host, port, grpc_port, token) as server,
     ):
+
+        def load() -> dict[str, Pipeline]:
+            current = _documents(sources, setup)
+            return dict(zip(current, setup.load_together(list(current.values()), runtime), strict=True))
+
+        if sys.platform != "win32":
+            signal.signal(signal.SIGHUP, lambda *_: server.reload())
         try:
-            pipelines = setup.load_together(list(documents.values()), runtime)
+            server.load(load)
         except BudgetError as error:
             raise limits.restated(error) from None
         on_stop_signals(server.stop)
-        status = server.run(dict(zip(documents, pipelines, strict=True)))
+        status = server.run()
         exit_within(_EXIT_SECONDS, status)
     sys.exit(status)
 
