@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 
 from support.data import DATA, ROOT, needs_data
 from support.memory import MiB
+from support.reading import model_settings
 from tightrope import Pipeline
 
 SAMPLES = ROOT / "samples"
@@ -101,3 +103,44 @@ def test_the_nearest_sentence_comes_first():
     sentences = ["It may rain.", "The cafe serves coffee and tea.", "word " * 1000]
     printed = script(SAMPLES / "sentences/search.py", "Where can I get a hot drink?", *sentences)
     assert printed.splitlines()[0].endswith(sentences[1])
+
+
+@needs_data
+@pytest.mark.slow
+def test_each_car_keeps_one_id_and_is_named_once_and_logged(run_cli):
+    lines, done = run_cli(SAMPLES / "camera/camera.yaml", CARS, YOLOX, "--every=2")
+    assert done.peak <= 320 * MiB
+    frames = [line["outputs"]["objects"] for line in lines]
+    named = [seen["id"] for objects in frames for seen in objects if seen["name"]]
+    assert named == sorted({seen["id"] for objects in frames for seen in objects})
+    command = [sys.executable, SAMPLES / "camera/events.py"]
+    log = subprocess.run(command, input=done.stdout, check=True, stdout=subprocess.PIPE, text=True).stdout
+    # Four cars drive through the picture. After them the detector sees a kite in the asphalt.
+    arrivals = [float(row.split(",")[0]) for row in log.splitlines() if ",arrived," in row]
+    assert [round(time) for time in arrivals if time < 28] == [5, 16, 16, 26]
+
+
+@needs_data
+@pytest.mark.skipif(not find_spec("rapidocr") and not os.environ.get("TIGHTROPE_TEST_ALL"), reason="no OCR models")
+@pytest.mark.slow
+def test_the_library_is_searched_by_tags_text_faces_and_looks(run_cli, tmp_path):
+    photos, results = tmp_path / "photos", tmp_path / "library.jsonl"
+    photos.mkdir()
+    for path in (COFFEE, DATA / "formats/hopper.png", DATA / "formats/hopper.jpg", DATA / "ocr/en.jpg"):
+        shutil.copy(path, photos)
+    settings = [f"--set=nodes.text.set.{name}={path}" for name, path in model_settings().items()]
+    settings += [f"--set=models.yunet={YUNET}", "--output", results, "--update"]
+    _, done = run_cli(SAMPLES / "library/library.yaml", photos, *settings)
+    assert done.peak <= 320 * MiB
+
+    def found(*arguments):
+        return [Path(line).name for line in script(SAMPLES / "library/search.py", results, *arguments).splitlines()]
+
+    assert found("espresso") == ["coffee.jpg"]
+    assert found("shot", "analysis") == ["en.jpg"]
+    assert found('espresso" OR "shot') == []
+    assert found("--faces", "1") == ["hopper.jpg", "hopper.png"]
+    assert found("--like", photos / "hopper.png", "--most", "2") == ["hopper.png", "hopper.jpg"]
+    (photos / "coffee.jpg").unlink()
+    assert run_cli(SAMPLES / "library/library.yaml", photos, *settings)[0] == []
+    assert found("espresso") == []
