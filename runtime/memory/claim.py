@@ -139,6 +139,21 @@ class Claim:
             self.pool.used -= nbytes
             reservation.change_by(nbytes)
 
+    @property
+    def used(self) -> int:
+        """The window's values take this many bytes now."""
+        return self._used
+
+    def take_over(self, reservation: Reservation) -> None:
+        """Count a reservation's bytes as values of this claim, which undoes `transfer`. The caller holds the lock."""
+        nbytes = reservation.nbytes
+        reservation.change_by(-nbytes)
+        self.pool.used += nbytes
+        self._used += nbytes
+        self._held += nbytes
+        self._share.limit = max(self._share.limit, self._held)
+        self.widen()
+
     def trim(self, *, is_urgent: bool = False) -> None:
         """Return what has been released to the pool, and to the system too if the budget is close."""
         freed = self._held - self._used
