@@ -26,6 +26,8 @@ def _totals(view: PipelineView, stats: Stats) -> Iterator[_Row]:
     whole, graph = view.runtime_plan, view.plan.graph
     yield "", "planned", "measured"
     yield "items", "", f"{stats.items:,}"
+    if stats.dropped:
+        yield "frames dropped", "", f"{stats.dropped:,}"
     for place, budget in whole.budgets.items():
         planned = format_size(whole.peak(place))
         if budget.is_stated:
