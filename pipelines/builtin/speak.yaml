@@ -14,3 +14,4 @@ nodes:
       part:     {op: to_audio, in: {samples: samples, rate: phonemes.rate}, pause: 0.1}
   sound: {op: join}
 outputs: [sound]
+partial: [sound]
