@@ -39,10 +39,11 @@ from tightrope.runtime.preparing.precision.stage import (
     with_variants,
 )
 from tightrope.runtime.preparing.precision.variants import Variant
-from tightrope.runtime.preparing.stage import prepare_graphs, share_weights, with_model_files
+from tightrope.runtime.preparing.stage import prepare_graphs, share_weights, with_model_files, with_strips
 from tightrope.runtime.system.cores import checked_cores
 from tightrope.runtime.system.memory import usable_cores
 from tightrope.schemas.document import Document
+from tightrope.schemas.facts import HOST
 
 Folder = str | os.PathLike[str] | None
 
@@ -101,14 +102,20 @@ def _prepare_and_plan(
         # Prepare: cut, optimise and measure each model in a child process, unless the cache has it.
         with executor.hosting_children():
             prepared = prepare_graphs(graphs, cut, backends)
-        if prepared is None:
-            continue
-        graphs = prepared
+            if prepared is None:
+                continue
+            room = executor.memory.room_for_weights().get(HOST)
+            graphs = prepared if room is None else [with_strips(graph, room, backends) for graph in prepared]
 
         # Plan: choose lanes, windows and what stays loaded. The engines start only now, so children had their memory.
         plans.append(fit(graphs, executor.start(graphs, backends)))
         if is_good_enough(plans[-1], cut):
             break
+
+    if not any(plan.fits() for plan in plans):  # The last resort is to run in strips all that gains from it.
+        with executor.hosting_children():
+            graphs = [with_strips(graph, 0, backends) for graph in graphs]
+        plans.append(fit(graphs, executor.start(graphs, backends)))
 
     plan = best_of(plans)
     if not plan.fits():

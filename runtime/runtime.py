@@ -25,7 +25,7 @@ from tightrope.runtime.memory.pending import PendingItems
 from tightrope.runtime.planning.fit import fit
 from tightrope.runtime.planning.refusals import smallest_budgets
 from tightrope.runtime.planning.verify import verify
-from tightrope.runtime.preparing.stage import already_prepared, prepare_graphs
+from tightrope.runtime.preparing.stage import already_prepared, prepare_graphs, with_strips
 from tightrope.runtime.system.child import ChildOutOfMemory
 from tightrope.schemas.document import Document
 from tightrope.schemas.errors import BudgetError, Busy, EngineError, PipelineError
@@ -161,8 +161,10 @@ class Runtime:
         if may_prepare:
             with self._changing, self._executor.hosting_children():
                 graphs = prepare_graphs(graphs, Cut.ALL, self._backends) or graphs
+                graphs = [with_strips(graph, 0, self._backends) for graph in graphs]
         finest = [already_prepared(graph, Cut.ALL, self._backends) for graph in graphs]
         graphs = [cut or graph for cut, graph in zip(finest, graphs, strict=True)]
+        graphs = [with_strips(graph, 0, self._backends, may_prepare=False) for graph in graphs]
         return smallest_budgets(graphs, self.manager.budgets()), all(finest)
 
     def trim(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from tightrope.schemas.growth import Growth
 from tightrope.schemas.growth import RunSizes as RunSizes
 from tightrope.schemas.signature import Signature
+from tightrope.schemas.strips import Strips
 from tightrope.schemas.types import TensorType
 
 HOST = "host"
@@ -78,6 +79,7 @@ class Job:
     settings: Settings
     probes: Mapping[str, Probe]
     segment_bytes: int | None
+    strips_for: tuple[str, ...] | None = None  # If given, only these outputs are computed, and large tensors in strips.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,7 @@ class Segment:
     mapped: bool = False  # Its weights are pages of a file, so one more session of it costs little.
     cached: bool = True  # It has files in the cache, under its key.
     recipe: Mapping[str, Any] = field(default_factory=dict, hash=False)  # The engine's own notes on opening it.
+    strips: Strips | None = None  # Given if it can run a strip at a time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +132,7 @@ class ModelFacts:
     growth: Growth | None = None  # Without it, sizes are taken to grow in proportion to the inputs.
     probed: Mapping[str, Probe] | None = None  # The inputs that really ran, which may be smaller than the job's.
     frugal_room_bytes: int | None = None  # The memory that preparing had, if it optimised less for want of more.
+    can_use_strips: bool = False  # Its engine could prepare it for strips.
 
     @property
     def weight_bytes(self) -> int:

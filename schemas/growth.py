@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tightrope.schemas.strips import LEAST_WORK_BYTES
 from tightrope.schemas.types import TensorType
 
 Term = tuple[float, tuple[int, ...]]
@@ -25,6 +26,7 @@ class RunSizes:
     carry_bytes: tuple[int, ...]  # For each segment: the tensors that are alive after it.
     output_bytes: Mapping[str, int]  # Empty if the sizes of the outputs are not known.
     output_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Roughly, where shapes decide them.
+    whole_work_bytes: Mapping[int, int] = field(default_factory=dict)  # By segment with strips: its work in one piece.
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +70,22 @@ def value_of(terms: Sequence[Term], sizes: Sequence[float]) -> float:
     return sum(nbytes * math.prod(map(pow, sizes, powers)) for nbytes, powers in terms)
 
 
+@dataclass(frozen=True, slots=True)
+class StripGrowth:
+    """The sizes of a segment that can run in strips, if it ran in one piece."""
+
+    segment: int
+    work: Formula
+    divided_inputs: Formula  # Each strip of these is copied.
+    length: tuple[Term, ...]  # Of its outputs, along the axis that is divided.
+    least_length: int  # Of the shortest strip.
+
+    def planned_share(self, sizes: Sequence[int]) -> float:
+        """Give the part of the whole that a strip must at least be able to cover."""
+        shortest = self.least_length / max(1.0, value_of(self.length, sizes))
+        return min(1.0, max(shortest, LEAST_WORK_BYTES / max(1.0, self.work.at(sizes))))
+
+
 @dataclass(frozen=True)
 class Growth:
     """A formula for each size of a run. The work is the greatest of its formulas, times a factor, plus a fixed part."""
@@ -80,6 +98,7 @@ class Growth:
     output_shapes: Mapping[str, tuple[tuple[Term, ...], ...]] = field(default_factory=dict)  # One for each axis.
     work_factor: float = 1.0
     fixed_work_bytes: int = 0
+    strips: tuple[StripGrowth, ...] = ()  # `work` leaves these segments out.
 
     def sizes_for(self, inputs: Mapping[str, TensorType]) -> RunSizes:
         """Work the formulas out for these inputs. Recent answers are remembered, since every run asks."""
@@ -97,12 +116,19 @@ class Growth:
 
     def _evaluate(self, sizes: Sequence[int]) -> RunSizes:
         work = max((formula.at(sizes) for formula in self.work), default=0.0)
+        work *= self.work_factor
+        scratch = [round(formula.at(sizes)) for formula in self.scratch]
+        for strips in self.strips:
+            share = strips.planned_share(sizes)
+            work = max(work, share * strips.work.at(sizes))
+            scratch[strips.segment] += round(share * strips.divided_inputs.at(sizes))
         return RunSizes(
-            round(work * self.work_factor) + self.fixed_work_bytes,
-            tuple(round(formula.at(sizes)) for formula in self.scratch),
+            round(work) + self.fixed_work_bytes,
+            tuple(scratch),
             tuple(round(formula.at(sizes)) for formula in self.carry),
             {name: round(formula.at(sizes)) for name, formula in self.outputs.items()},
             {name: _shape_at(shape, sizes) for name, shape in self.output_shapes.items()},
+            {strips.segment: round(strips.work.at(sizes)) for strips in self.strips},
         )
 
 

@@ -18,7 +18,7 @@ from tightrope.reports.text import table_lines
 from tightrope.runtime.graph.plan import FLOOR, QUEUE, WORK, Plan, RuntimePlan
 from tightrope.runtime.graph.steps import Call, Graph
 from tightrope.runtime.planning.refusals import item_need
-from tightrope.schemas.facts import HOST, Timing
+from tightrope.schemas.facts import HOST, ModelFacts, Timing
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import format_size
 from tightrope.view import PipelineView
@@ -155,9 +155,14 @@ def _models_of(graph: Graph) -> Iterator[tuple[str, ModelReport]]:
             segments=len(facts.segments),
             weight_bytes=facts.weight_bytes,
             work_bytes=facts.work_bytes,
-            notes=(*facts.notes, *_timing_notes(facts.timing)),
+            notes=(*facts.notes, *_strip_notes(facts), *_timing_notes(facts.timing)),
         )
         yield model, described
+
+
+def _strip_notes(facts: ModelFacts) -> Iterator[str]:
+    if count := sum(segment.strips is not None for segment in facts.segments):
+        yield f"strips in {count} of {len(facts.segments)} segments, wherever their tensors do not fit whole"
 
 
 def _timing_notes(timing: Timing) -> Iterator[str]:

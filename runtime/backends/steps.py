@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tightrope.schemas.errors import PipelineError, TightropeError
 from tightrope.schemas.facts import Job, ModelFacts, Segment
+from tightrope.schemas.strips import Strips
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.values import Array, dtype_name
 
@@ -41,6 +42,8 @@ class Part:
     outputs: tuple[str, ...]
     alive_after: frozenset[str]  # The tensors that later parts read, and the model's outputs.
     model_outputs: frozenset[str]
+    strips: Strips | None = None
+    divided: frozenset[str] = frozenset()  # The tensors that some part reads a strip at a time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,8 @@ class OptimisedPart:
 
     def segment(self, **sizes: Any) -> Segment:
         """Describe it as a segment with these measurements."""
-        return Segment(self.key, self.part.inputs, self.part.outputs, cached=isinstance(self.source, Path), **sizes)
+        part, is_cached = self.part, isinstance(self.source, Path)
+        return Segment(self.key, part.inputs, part.outputs, cached=is_cached, strips=part.strips, **sizes)
 
 
 @dataclass(frozen=True, slots=True)

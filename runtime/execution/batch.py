@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tightrope.nodes.generation.cache import Cache
 from tightrope.runtime.execution.rows import Row
 from tightrope.runtime.memory.claim import Claim, Shortage
-from tightrope.runtime.memory.pages import Pages, copy_into, deserves_pages, pages_of
+from tightrope.runtime.memory.pages import Pages, array_in, deserves_pages, pages_of
 from tightrope.schemas.facts import RunSizes
 from tightrope.schemas.values import Array, size_of
 
@@ -102,6 +105,23 @@ class Batch:
         for part in self.slices:
             part.row.task.stop_engine = None
 
+    def allocate(self, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype[Any]]) -> list[Array]:
+        """Give arrays for a run's outputs, counted but not yet filled, or raise OutputsMustWait."""
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
+        pages: dict[int, Pages | None] = {}  # By the index of each array that gets pages of its own.
+        for index, nbytes in enumerate(sizes):
+            if self.uses_pages and deserves_pages(nbytes):
+                try:
+                    pages[index] = self._claim.reserve_pages(nbytes)
+                except Shortage:
+                    raise OutputsMustWait(sum(sizes)) from None
+                self._reserved += nbytes
+        self.allow(sum(sizes))
+        return [
+            array_in(pages[index], shape, dtype) if index in pages else np.empty(shape, dtype)
+            for index, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))
+        ]
+
     # The methods of `Caller`.
 
     def allow(self, nbytes: int) -> None:
@@ -122,19 +142,13 @@ class Batch:
         ]
 
     def _copies_of(self, arrays: Sequence[Array]) -> list[Array]:
-        nbytes = sum(map(size_of, arrays))
-        pages: dict[int, Pages | None] = {}  # By the index of each array that gets pages of its own.
-        for index, array in enumerate(arrays):
-            if self.uses_pages and deserves_pages(array):
-                try:
-                    pages[index] = self._claim.reserve_pages(array.nbytes)
-                except Shortage:
-                    raise OutputsMustWait(nbytes) from None
-                self._reserved += array.nbytes
-        self.allow(nbytes)
-        return [
-            copy_into(pages[index], array) if index in pages else array.copy() for index, array in enumerate(arrays)
-        ]
+        if not self.uses_pages:
+            self.allow(sum(map(size_of, arrays)))
+            return [array.copy() for array in arrays]
+        copies = self.allocate([array.shape for array in arrays], [array.dtype for array in arrays])
+        for copy, array in zip(copies, arrays, strict=True):
+            np.copyto(copy, array)
+        return copies
 
     def urgency(self) -> tuple[int, int]:
         task = self.slices[0].row.task

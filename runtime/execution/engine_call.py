@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tightrope.runtime.backends.base import Model, WorkExceeded
+from tightrope.runtime.backends.base import Caller, Model, WorkExceeded
 from tightrope.runtime.backends.in_place import InPlaceModel
 from tightrope.runtime.execution.batch import Batch, OutputsMustWait
 from tightrope.runtime.execution.window import Window
@@ -39,12 +39,21 @@ class EngineCall:
 
     def run(self, batch: Batch, segment: Segment, weights: Weights) -> Sequence[Any]:
         """Give the segment's outputs for the batch, or raise Shortage if the budget has no room for the run."""
+        return self.run_on([batch.tensors[name] for name in segment.inputs], batch, batch, segment, weights)
+
+    def ample_work(self, batch: Batch, wanted: int) -> int:
+        """Give the work memory that one lane can count on, after growing the block towards `wanted` if that is free."""
+        return max(batch.estimate.work_bytes, self._block.share_up_to(self._claim, wanted))
+
+    def run_on(
+        self, inputs: Sequence[Any], caller: Caller, batch: Batch, segment: Segment, weights: Weights, work: int = 0
+    ) -> Sequence[Any]:
+        """Run the segment on these inputs, with at least `work` bytes of the block."""
         learned, bucket = self._window.bound.learned_work, (self._model, _size_bucket(batch.input_bytes))
-        estimate = batch.estimate.work_bytes
-        work = learned.get(bucket, estimate)
+        estimate = max(work, batch.estimate.work_bytes)
+        work = max(work, learned.get(bucket, estimate))
         too_little = 0  # The largest block in which the run has failed.
         takes_all = False
-        inputs = [batch.tensors[name] for name in segment.inputs]
         reopening: ExitStack | None = None
         try:
             while True:
@@ -52,7 +61,7 @@ class EngineCall:
                 output_bytes = 0
                 try:
                     if not weights.model.must_open:
-                        outputs = _run_once(weights.model, segment, inputs, batch)
+                        outputs = _run_once(weights.model, segment, inputs, batch, caller)
                         if estimate < work <= _MOST_CORRECTION * estimate:
                             learned[bucket] = min(work, share)
                         return outputs
@@ -99,11 +108,11 @@ class EngineCall:
         largest[self._block] = max(largest.get(self._block, 0), share)
 
 
-def _run_once(model: Model, segment: Segment, inputs: Sequence[Any], batch: Batch) -> Sequence[Any]:
+def _run_once(model: Model, segment: Segment, inputs: Sequence[Any], batch: Batch, caller: Caller) -> Sequence[Any]:
     if batch.in_place and batch.cache is not None and batch.cache.is_full_length and isinstance(model, InPlaceModel):
         positions = {name: position for position, name in enumerate(segment.inputs)}
         return model.run_in_place(inputs, batch, {index: positions[past] for index, past in batch.in_place.items()})
-    return model.run_segment(segment, inputs, batch)
+    return model.run_segment(segment, inputs, caller)
 
 
 def _size_bucket(nbytes: int) -> int:

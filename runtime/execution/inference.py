@@ -15,6 +15,7 @@ from tightrope.runtime.execution import joining
 from tightrope.runtime.execution.batch import Batch, RowSlice
 from tightrope.runtime.execution.engine_call import EngineCall
 from tightrope.runtime.execution.rows import Row
+from tightrope.runtime.execution.strips import StripRun
 from tightrope.runtime.execution.window import Window
 from tightrope.runtime.graph.steps import Infer
 from tightrope.runtime.memory.weights import Weights
@@ -203,7 +204,12 @@ class Inference:
             batch.uses_pages = not is_last
             self._claim.reserve(scratch)
             try:
-                batch.store(segment.outputs, self._engine.run(batch, segment, weights))
+                if segment.strips:
+                    whole_work = batch.estimate.whole_work_bytes.get(index, 0)
+                    outputs = StripRun(self._engine, self._claim, batch, segment, weights).run(whole_work, scratch)
+                else:
+                    outputs = self._engine.run(batch, segment, weights)
+                batch.store(segment.outputs, outputs)
             finally:
                 self._claim.release(scratch)
             batch.drop(done_with, reuse_pages=True)
@@ -227,6 +233,8 @@ class Inference:
                 tensor = batch.tensors[present]
                 batch.cache.put(past, tensor if isinstance(tensor, np.ndarray) else self._moved(tensor, to_host=True))
         for name, slot in self._step.outputs.items():
+            if name not in batch.tensors:  # Nothing reads it, so it was left out when the model was cut into strips.
+                continue
             output = batch.tensors[name]
             if self._use.spec.batch:
                 self._split_output(batch, name, slot, output)

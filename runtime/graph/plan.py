@@ -24,6 +24,7 @@ SLACK_BYTES = 256 * KiB  # Room in every window for lists and records that are a
 LANE_BYTES = MiB  # A thread's stack, and the small leftovers in its heap.
 THREAD_BYTES = 32 * KiB  # What each further thread adds to a session.
 MOST_EXTRA_QUEUE_BYTES = 64 * MiB
+MOST_QUEUED_RESULT_BYTES = 4 * MiB  # A larger result keeps its window's room until it is taken.
 
 _TABLE_SHARE = 32  # An engine's allocator keeps one byte of tables for this many bytes of its block.
 
@@ -41,8 +42,9 @@ class Sizes:
     scratch: Mapping[int, int]  # By a call's output: what the call allocates besides it.
     model_inputs: Mapping[int, Mapping[str, TensorType]]  # By an infer step's first output.
     lengths: Mapping[int, int | None]  # By a loop's output: the most elements in one row's list.
-    output_bytes: int  # The whole result of one item.
+    output_bytes: int  # The room that the queue has for the result of one item.
     assumed: Mapping[str, Type]  # The inputs whose size the pipeline leaves open, as this estimate took them to be.
+    open_models: frozenset[str] = frozenset()  # Nothing limits the size of their inputs.
 
 
 @dataclass(frozen=True, slots=True)

@@ -280,6 +280,7 @@ class Graph:
     # From preparing, by model.
     digests: Mapping[str, str] = field(default_factory=dict)
     facts_by_cut: Mapping[Cut, Mapping[str, ModelFacts]] = field(default_factory=dict)
+    facts_in_strips: Mapping[str, ModelFacts] = field(default_factory=dict)  # These hold for every cut.
     facts: Mapping[str, ModelFacts] = field(default_factory=dict)  # For the cut that is being planned or run.
 
     @property

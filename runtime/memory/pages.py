@@ -6,7 +6,9 @@ So each large tensor has pages of its own, which the pool keeps for the next one
 
 from __future__ import annotations
 
+import math
 import mmap
+from typing import Any
 
 import numpy as np
 
@@ -21,19 +23,17 @@ class Pages(mmap.mmap):
     """Anonymous memory outside the heap, for one tensor at a time."""
 
 
-def deserves_pages(array: Array) -> bool:
-    """Say whether the array is large enough to get pages of its own."""
-    return LINUX and array.nbytes >= _LARGE_BYTES
+def deserves_pages(nbytes: int) -> bool:
+    """Say whether an array of this size gets pages of its own."""
+    return LINUX and nbytes >= _LARGE_BYTES
 
 
 def pages_of(tensor: object) -> Pages | None:
-    """Give the pages that `copy_into` put this tensor in, if it did."""
+    """Give the pages that `array_in` put this tensor in, if it did."""
     return tensor.base if isinstance(tensor, np.ndarray) and isinstance(tensor.base, Pages) else None
 
 
-def copy_into(pages: Pages | None, array: Array) -> Array:
-    """Give a copy of the array in these pages, or in new ones."""
-    pages = pages or Pages(-1, array.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    copy: Array = np.ndarray(array.shape, array.dtype, pages)
-    np.copyto(copy, array)
-    return copy
+def array_in(pages: Pages | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Give an array that is yet to be filled, in these pages or in new ones."""
+    pages = pages or Pages(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    return np.ndarray(shape, dtype, pages)

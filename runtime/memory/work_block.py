@@ -59,6 +59,18 @@ class WorkBlock:
                     self._largest = max(self._largest, share)
                     return share
 
+    def share_up_to(self, claim: Claim, wanted: int) -> int:
+        """Give each lane's share of the block, after raising it towards `wanted` with memory that is spare."""
+        lanes = self._pool.limits.lanes
+        size = self.size
+        with self._pool.lock.mutex:
+            spare = min(self._pool.spare, self._pool.room())
+        growth = min(wanted * lanes - size, spare * 3 // 4)
+        # Resizing reopens every session, which a small gain would not repay.
+        if growth > size // 2 and claim.add_fixed_if_spare(_growth(size, size + growth)):
+            self._grow_by(growth, counted=_growth(size, size + growth))
+        return self.size // lanes
+
     def leave(self, share: int) -> None:
         with self._mutex:
             self._in_use -= share

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from onnx import ModelProto, NodeProto
 
@@ -21,15 +22,21 @@ _NOT_TENSORS = ("Sequence", "SplitToSequence", "Optional", "ZipMap")
 _LAYERS = ("Conv", "Gemm", "MatMul", "LayerNormalization")
 
 
-def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int) -> list[int]:
-    """Give the positions in the flow's line at which a new segment starts, without the first."""
+def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int, stretches: Sequence[range] = ()) -> list[int]:
+    """Give the positions in the flow's line at which a new segment starts, without the first.
+
+    Each of the `stretches` becomes one segment.
+    """
     weights = [flow.weight_bytes(node) for node in flow.line]
     bytes_before = [0, *itertools.accumulate(weights)]
     crossing = _crossing_bytes(flow, _tensor_sizes(model))
     end = len(flow.line)
+    required = {at for stretch in stretches for at in (stretch.start, stretch.stop)}
+    inside = {at for stretch in stretches for at in stretch}
     places = [0]
     for at in range(1, end):
-        if bytes_before[at] and crossing[at] < _UNPASSABLE and _starts_a_layer(flow.line[at], weights[at]):
+        is_possible = bytes_before[at] and crossing[at] < _UNPASSABLE and at not in inside
+        if at in required or (is_possible and _starts_a_layer(flow.line[at], weights[at])):
             places.append(at)
     places.append(end)
     # A layer over the limit raises it: the peak is set by that layer anyway.
@@ -45,6 +52,8 @@ def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int) -> list[int]:
             if bytes_before[stop] - bytes_before[start] > limit:
                 break
             options.append((cost[start] + crossing[start] + _CUT_COST, start))
+            if start in required:
+                break
         cost[stop], previous[stop] = min(options)
 
     cuts = []

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto, inliner
 
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.onnx.cuts import choose_cuts
-from tightrope.runtime.onnx.flow import Dependencies, Flow, is_random, reads_of, rename
+from tightrope.runtime.onnx.flow import Dependencies, Flow, is_random, opset_of, reads_of, rename
 from tightrope.runtime.onnx.skeleton import (
     Skeleton,
     all_nodes,
@@ -25,8 +25,12 @@ from tightrope.runtime.onnx.skeleton import (
     tensors_in_node,
 )
 from tightrope.runtime.onnx.splitting import split_large_layers
+from tightrope.runtime.onnx.strips.edits import nodes_for_strips, split_instance_norms
+from tightrope.runtime.onnx.strips.stretches import Stretch, find_stretches
+from tightrope.runtime.onnx.strips.tensors import Sample, Tensors
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
+from tightrope.schemas.strips import Strips
 from tightrope.schemas.units import MiB
 
 _LEAST_PART_BYTES = MiB
@@ -41,6 +45,7 @@ class Span:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     alive_after: frozenset[str]  # What later spans read, and the model's outputs.
+    strips: Strips | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +78,12 @@ class Piece:
 
 
 class Cutter:
-    """A cutter divides a model into spans with about `segment_bytes` of weights, or leaves it whole if that is None."""
+    """A cutter divides a model into spans with about `segment_bytes` of weights, or leaves it whole if that is None.
 
-    def __init__(self, file: ModelFile, segment_bytes: int | None) -> None:
+    If `outputs` are given, the model's other outputs are left out.
+    """
+
+    def __init__(self, file: ModelFile, segment_bytes: int | None, outputs: Sequence[str] | None = None) -> None:
         self._segment_bytes = segment_bytes
         self.skeleton = Skeleton(file)
         self.skeleton.inline_constants()
@@ -83,12 +91,38 @@ class Cutter:
             self.skeleton.model = _with_functions_inlined(self.skeleton.model)
         graph = self.skeleton.model.graph
         _lift_constants(graph)
+        for index in reversed(range(len(graph.output))):
+            if outputs and graph.output[index].name not in outputs:
+                del graph.output[index]
         if segment_bytes:
             split_large_layers(self.skeleton.model, max(segment_bytes, _LEAST_PART_BYTES))
         self._flow = Flow(graph)
+        self._stretches: dict[range, Stretch] = {}  # By their places in the flow's line.
         self.outputs = self._flow.outputs
         self.input_types = {value.name: value.type for value in graph.input if value.name in self._flow.inputs}
         self._declared_outputs = {value.name: value.type.tensor_type.elem_type for value in graph.output}
+
+    def split_norms(self, sample: Sample) -> None:
+        """Spell out the large normalisations that would end a stretch."""
+        if split_instance_norms(self.skeleton.model, sample):
+            self._flow = Flow(self.skeleton.model.graph)
+
+    def use_strips(self, samples: Sequence[Sample]) -> None:
+        """Find the stretches that can run in strips, given the tensors' shapes. Each will be a span."""
+        model, flow = self.skeleton.model, self._flow
+        # Engines fuse these with their neighbours, and a cut between them would change how a layer rounds.
+        if not samples or not self._segment_bytes or any(node.op_type == "QuantizeLinear" for node in flow.line):
+            return
+        line: list[NodeProto] = []
+        for entry in find_stretches(flow, Tensors(flow, samples), opset_of(model), self._segment_bytes):
+            if isinstance(entry, Stretch):
+                start = len(line)
+                line += nodes_for_strips(model.graph, entry, samples[0])
+                self._stretches[range(start, len(line))] = entry
+            else:
+                line.append(entry)
+        self._flow = Flow(model.graph)  # The edits have added constants.
+        self._flow.line = line
 
     def as_given(self) -> Span:
         """Give the whole model as a span, with its own inputs and outputs, for running the file itself."""
@@ -97,20 +131,26 @@ class Cutter:
 
     def spans(self) -> list[Span]:
         """Give the spans in the order in which they run."""
-        flow, segment_bytes = self._flow, self._segment_bytes
-        cuts = choose_cuts(self.skeleton.model, flow, segment_bytes) if segment_bytes and flow.line else []
+        flow, cuts = self._flow, []
+        if self._segment_bytes and flow.line:
+            cuts = choose_cuts(self.skeleton.model, flow, self._segment_bytes, list(self._stretches))
+        in_line = {name for node in flow.line for name in node.output}
+        passed_on = [name for name in flow.outputs if name not in in_line]
+        if passed_on and any(place.stop == len(flow.line) for place in self._stretches):
+            cuts.append(len(flow.line))
         spans: list[Span] = []
         wanted = set(flow.outputs)
         for start, stop in reversed(list(itertools.pairwise([0, *cuts, len(flow.line)]))):
             nodes = flow.line[start:stop]
             made = [name for node in nodes for name in node.output]
             if not spans:  # The last also gives the outputs that no working node makes.
-                in_line = {name for node in flow.line for name in node.output}
-                made += [name for name in flow.outputs if name not in in_line]
+                made += passed_on
             outputs = tuple(name for name in made if name in wanted)
             inner = {name for node in nodes for name in node.output}
             inputs = tuple(name for name in self._dependencies(nodes, outputs).tensors if name not in inner)
-            spans.append(Span(tuple(nodes), inputs, outputs, frozenset(wanted)))
+            stretch = self._stretches.get(range(start, stop))
+            strips = stretch.strips_for(inputs) if stretch else None
+            spans.append(Span(tuple(nodes), inputs, outputs, frozenset(wanted), strips))
             wanted = wanted.difference(outputs).union(inputs)
         return spans[::-1]
 
@@ -139,6 +179,8 @@ class Cutter:
             if name not in types:
                 raise PipelineError(f"the model reads a tensor {name!r} that nothing in it makes; export it again")
             graph.input.add(name=name, type=types[name])
+        if span.strips:
+            _free_divided_axes(graph, span.strips, span.outputs[0])
         for name in span.outputs:
             output = graph.output.add(name=name)
             if element := self._declared_outputs.get(name):
@@ -158,6 +200,14 @@ class Cutter:
             weights[digest] = bytes_of(tensor)
             refer(tensor, digest, 0, 0)
         return Piece(model, hashlib.sha256(content.SerializeToString()).hexdigest(), weights, self.skeleton)
+
+
+def _free_divided_axes(graph: GraphProto, strips: Strips, segment_name: str) -> None:
+    """Let the inputs take any length where they are divided. Equal names would promise the engine equal lengths."""
+    for value, axis in zip(graph.input, strips.inputs, strict=True):
+        axes = value.type.tensor_type.shape.dim
+        if axis and axes:
+            axes[axis.index].dim_param = f"strip of {value.name} for {segment_name}"
 
 
 def _hides_weights_in_functions(model: ModelProto, segment_bytes: int) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from tightrope.nodes.input_kind import InputKind
 from tightrope.nodes.inputs.image import ImageInput
 from tightrope.runtime.graph.parts import NoSuchPart, type_at
-from tightrope.runtime.graph.plan import Sizes
+from tightrope.runtime.graph.plan import MOST_QUEUED_RESULT_BYTES, Sizes
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, Read, Repeat
 from tightrope.runtime.graph.walk import StepVisitor, walk
 from tightrope.schemas.errors import InputError
@@ -80,6 +80,7 @@ class _Estimator(StepVisitor):
         self._model_inputs: dict[int, Mapping[str, TensorType]] = {}
         self._lengths: dict[int, int | None] = {}
         self._assumed: dict[str, Type] = {}
+        self._open_models: set[str] = set()
         self._waiting_slots: set[int] = set()  # Their sizes depend on a model that has not been measured.
         self.probes: dict[str, Probes] = {}  # For each model that has not been measured.
         self.waiting_models: set[str] = set()  # Their probes read such a slot.
@@ -89,7 +90,8 @@ class _Estimator(StepVisitor):
 
     def sizes(self) -> Sizes:
         outputs = sum(self._values.get(read.slot, 0) for read in self._graph.outputs.values())
-        return Sizes(self._values, self._scratch, self._model_inputs, self._lengths, outputs, self._assumed)
+        queued, open_models = min(outputs, MOST_QUEUED_RESULT_BYTES), frozenset(self._open_models)
+        return Sizes(self._values, self._scratch, self._model_inputs, self._lengths, queued, self._assumed, open_models)
 
     def model_input_bytes(self) -> int:
         return sum(kind.nbytes for inputs in self._model_inputs.values() for kind in inputs.values())
@@ -199,6 +201,8 @@ class _Estimator(StepVisitor):
         self._values[read.slot] = max(self._values.get(read.slot, 0), example.nbytes)
         if not certain.is_concrete and port.bounds is None and not port.type.is_concrete:
             self._assumed.setdefault(f"{step.model}.{name}", example)
+            if not estimated.is_concrete or _SMALL_PHOTO in self._item.values():
+                self._open_models.add(step.model)
         constant = self._graph.constants.get(read.slot)
         if constant is None or constant.size > TYPICAL_SIDE:
             return probe

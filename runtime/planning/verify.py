@@ -106,7 +106,7 @@ def _checked_padded_costs(whole: RuntimePlan) -> int:
     results = 0
     for plan in whole.plans:
         one_result = sum(plan.sizes.values.get(read.slot, 0) for read in plan.graph.outputs.values())
-        results = max(results, whole.lanes * plan.batch_sizes.window * one_result)
+        results = max(results, whole.lanes * plan.batch_sizes.window * min(one_result, parts.MOST_QUEUED_RESULT_BYTES))
     bounds = {
         parts.LANES: (whole.lanes * parts.LANE_BYTES, whole.lanes * _MOST_PADDING_IN_A_LANE),
         parts.QUEUE: (results, parts.MOST_EXTRA_QUEUE_BYTES),

@@ -23,6 +23,7 @@ from tightrope.runtime.onnx.pieces import Cutter, Span
 from tightrope.runtime.preparing.growth import find_growth
 from tightrope.runtime.preparing.passes import RealPass, known_inputs, trace_pass
 from tightrope.runtime.preparing.probes import AxisGuess, DeclaredShape, axis_guesses
+from tightrope.runtime.preparing.strips import cut_into_strips
 from tightrope.runtime.system.child import (
     LEAST_ROOM_BYTES,
     ChildOutOfMemory,
@@ -87,13 +88,15 @@ def _cut_or_whole(steps: Steps, job: Job, earlier_notes: Sequence[str], may_be_f
             notes.append("not cut: only ONNX models can be")
         return _Preparation(steps, job, notes, may_be_frugal).of_own_format(whole_part)
     if job.segment_bytes and job.file.data is None:
-        cutter = Cutter(job.file, job.segment_bytes)
+        cutter = Cutter(job.file, job.segment_bytes, job.strips_for)
+        if job.strips_for is not None:
+            cut_into_strips(steps, cutter, _guesses_for(job, cutter))
         spans = cutter.spans()
-        if len(spans) > 1:
+        if len(spans) > 1 or job.strips_for is not None:
             try:
                 return _Preparation(steps, job, notes, may_be_frugal).of_onnx(cutter, spans)
             except (EngineError, ValueError) as error:
-                if not _is_the_models_fault(error):
+                if not _is_the_models_fault(error) or job.strips_for is not None:
                     raise
                 notes.append(f"not cut: a segment failed ({error})")
         else:
@@ -127,14 +130,15 @@ class _Preparation:
         self._graph, self._inputs = cutter.skeleton.model, list(cutter.input_types)
         self._steps.begin(self._graph)
         shed_library_pages()
-        declared = {name: _declared_shape(kind) for name, kind in cutter.input_types.items()}
-        guesses = axis_guesses(self._job.probes, declared)
+        guesses = _guesses_for(self._job, cutter)
         candidates = self._candidates(guesses)
         first = next(candidates, None) or RealPass(self._steps, None)
         types = dict(cutter.input_types)
+        outputs = frozenset(cutter.outputs)
+        divided = frozenset(name for span in spans if span.strips for name in span.inputs)
         for number, span in enumerate(spans, 1):
             piece = cutter.piece(span, types)
-            part = Part(piece, piece.digest, span.inputs, span.outputs, span.alive_after, frozenset(cutter.outputs))
+            part = Part(piece, piece.digest, span.inputs, span.outputs, span.alive_after, outputs, span.strips, divided)
             measured = self._add(part, f"{number}/{len(spans)}", first)
             types.update(zip(span.outputs, measured.output_types, strict=True))
             del measured  # It holds the part's outputs, which the next part may free.
@@ -238,7 +242,7 @@ class _Preparation:
             _total_bytes(self._job.probes),
             self._planned_outputs(probe),
             notes=tuple(self._notes),
-            growth=findings.growth if findings.growth.axes else None,
+            growth=findings.growth if findings.growth.axes or findings.growth.strips else None,
             frugal_room_bytes=own_room() if self._was_frugal else None,
         )
         if probe is not None and probe.probes is not None:
@@ -256,6 +260,10 @@ class _Preparation:
             if traced is not None and all(traced.types[name].is_concrete for name in names):
                 return {name: traced.types[name] for name in names}
         return {} if probe is None else {name: probe.types[name] for name in names}
+
+
+def _guesses_for(job: Job, cutter: Cutter) -> list[AxisGuess]:
+    return axis_guesses(job.probes, {name: _declared_shape(kind) for name, kind in cutter.input_types.items()})
 
 
 def _declared_shape(kind: onnx.TypeProto) -> DeclaredShape | None:

@@ -73,7 +73,8 @@ def prepare_together(jobs: Sequence[tuple[Backend, Job, str]], at_once: int, roo
 
 def _memo(backend: Preparer, job: Job, digest: str) -> Memo[ModelFacts]:
     probes = {name: asdict(probe) for name, probe in job.probes.items()}
-    key = cache.key_of(digest, job.file.entry, backend.identity(), asdict(job.settings), probes, job.segment_bytes)
+    cut = job.segment_bytes, job.strips_for
+    key = cache.key_of(digest, job.file.entry, backend.identity(), asdict(job.settings), probes, cut)
     return Memo("models", key, job.file.label, ModelFacts)
 
 

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from tightrope.runtime.backends.steps import OptimisedPart, Steps
+from tightrope.runtime.backends.steps import OptimisedPart, Part, Steps
 from tightrope.runtime.preparing.formulas import Polynomial, added, dominant, fit, work_formula
 from tightrope.runtime.preparing.passes import RealPass, TracedPass, trace_pass
-from tightrope.runtime.preparing.probes import AxisGuess, Sizes
-from tightrope.schemas.growth import Formula, Growth
+from tightrope.runtime.preparing.probes import AxisGuess, Sizes, doubled
+from tightrope.schemas.growth import Formula, Growth, StripGrowth
 from tightrope.schemas.types import TensorType, plain_shape
 from tightrope.schemas.units import KiB, MiB
 
@@ -44,16 +44,16 @@ class _Samples(Generic[Pass]):
         return sum(seen is None and axis.is_side for axis, seen in zip(self.guess.axes, self.doubled, strict=True))
 
     def fit(self, size_in: Callable[[Pass], int]) -> Polynomial:
-        doubled = [None if seen is None else size_in(seen) for seen in self.doubled]
-        return fit(size_in(self.at_base), doubled, self.base, self.tolerance)
+        longer = [None if seen is None else size_in(seen) for seen in self.doubled]
+        return fit(size_in(self.at_base), longer, self.base, self.tolerance)
 
     def tensors(self, names: Iterable[str]) -> Polynomial:
         return added(self._tensor(name) for name in sorted(names) if name in self.at_base.types)
 
     def shape(self, name: str) -> tuple[Polynomial, ...]:
-        return tuple(self._axis(name, index) for index in range(len(plain_shape(self.at_base.types[name]))))
+        return tuple(self.axis(name, index) for index in range(len(plain_shape(self.at_base.types[name]))))
 
-    def _axis(self, name: str, index: int) -> Polynomial:
+    def axis(self, name: str, index: int) -> Polynomial:
         return self.fit(lambda seen: math.prod(plain_shape(seen.types[name])[index : index + 1]))
 
     def _tensor(self, name: str) -> Polynomial:
@@ -80,9 +80,11 @@ def find_growth(
         ran = _real_samples(steps, parts, guess, probe, may_run_more=not is_derived)
     sources: list[_Samples[TracedPass] | _Samples[RealPass]] = []
     work: list[Formula] = []
+    strips: tuple[StripGrowth, ...] = ()
     if traced:
         sources.append(traced)
-        work += _traced_work(traced)
+        traced_work, strips = _traced_work(traced, parts)
+        work += traced_work
     if ran and not is_derived:
         sources.append(ran)
         work.append(Formula((ran.fit(lambda seen: seen.work_bytes),)))
@@ -102,6 +104,7 @@ def find_growth(
         tuple(scratch(index) for index in range(len(parts))),
         tuple(tensors(optimised.part.alive_after) for optimised in parts),
         {name: tensors([name]) for name in sorted(parts[-1].part.model_outputs) if knows_outputs},
+        strips=strips,
     )
     if traced and is_derived:
         growth = replace(growth, output_shapes={name: traced.shape(name) for name in growth.outputs})
@@ -114,10 +117,6 @@ def _known_bytes(kind: TensorType) -> int:
     return kind.nbytes if kind.is_concrete else 0
 
 
-def _doubled(sizes: Sizes, axis: int) -> Sizes:
-    return (*sizes[:axis], 2 * sizes[axis], *sizes[axis + 1 :])
-
-
 def _traced_samples(
     steps: Steps, parts: Sequence[OptimisedPart], guesses: Sequence[AxisGuess]
 ) -> _Samples[TracedPass] | None:
@@ -128,8 +127,8 @@ def _traced_samples(
             at_base = trace_pass(steps, parts, guess.probes_at(base))
             if at_base is None:
                 continue
-            doubled = [trace_pass(steps, parts, guess.probes_at(_doubled(base, axis))) for axis in range(len(base))]
-            samples = _Samples(guess, base, at_base, doubled, _SHAPE_TOLERANCE)
+            longer = [trace_pass(steps, parts, guess.probes_at(doubled(base, axis))) for axis in range(len(base))]
+            samples = _Samples(guess, base, at_base, longer, _SHAPE_TOLERANCE)
             if not samples.missing_sides:
                 return samples
             if best is None or samples.missing_sides < best.missing_sides:
@@ -137,7 +136,10 @@ def _traced_samples(
     return best
 
 
-def _traced_work(samples: _Samples[TracedPass]) -> tuple[Formula, ...]:
+def _traced_work(
+    samples: _Samples[TracedPass], parts: Sequence[OptimisedPart]
+) -> tuple[tuple[Formula, ...], tuple[StripGrowth, ...]]:
+    """Give the work of the parts that run in one piece, and the sizes of those that can run in strips."""
     scaled = [axis.is_side for axis in samples.guess.axes]
     if not any(scaled):
         scaled = [axis.is_batch for axis in samples.guess.axes]
@@ -145,11 +147,23 @@ def _traced_work(samples: _Samples[TracedPass]) -> tuple[Formula, ...]:
     def size_of(part: int, index: int) -> Polynomial:
         return samples.fit(lambda seen: seen.allocations[part][index].nbytes)
 
-    formulas = []
-    for part, allocations in enumerate(samples.at_base.allocations):
-        sizes = [size_of(part, index) for index in range(len(allocations))]
-        formulas.append(work_formula(allocations, sizes, samples.base, scaled))
-    return dominant(formulas, samples.base, scaled)
+    formulas, strips = [], []
+    for number, allocations in enumerate(samples.at_base.allocations):
+        sizes = [size_of(number, index) for index in range(len(allocations))]
+        work = work_formula(allocations, sizes, samples.base, scaled)
+        if parts[number].part.strips:
+            strips.append(_strip_growth(samples, number, parts[number].part, work))
+        else:
+            formulas.append(work)
+    return dominant(formulas, samples.base, scaled), tuple(strips)
+
+
+def _strip_growth(samples: _Samples[TracedPass], number: int, part: Part, work: Formula) -> StripGrowth:
+    assert part.strips
+    divided = [name for name, axis in zip(part.inputs, part.strips.inputs, strict=True) if axis]
+    length = samples.axis(part.outputs[0], part.strips.outputs.index)
+    least_length = part.strips.least_units * part.strips.outputs.step
+    return StripGrowth(number, work, Formula((samples.tensors(divided),)), length, least_length)
 
 
 def _real_samples(
@@ -167,8 +181,8 @@ def _real_samples(
         return seen if seen.has_run else None
 
     def around(point: Sizes, at_point: RealPass) -> _Samples[RealPass]:
-        doubled = [run_at(_doubled(point, index)) if axis.is_side else None for index, axis in enumerate(guess.axes)]
-        return _Samples(guess, point, at_point, doubled, _RUN_TOLERANCE)
+        longer = [run_at(doubled(point, index)) if axis.is_side else None for index, axis in enumerate(guess.axes)]
+        return _Samples(guess, point, at_point, longer, _RUN_TOLERANCE)
 
     taken = probe.work_bytes + max(segment.scratch_bytes for segment in probe.segments)
     samples = around(base, probe) if 3 * taken <= probe.most_work_bytes else only_probe

@@ -97,7 +97,8 @@ class RealPass:
         made = dict(zip(part.outputs, measured.outputs, strict=True))
         self.types |= {name: type_of_known(array) for name, array in made.items()}
         self._tensors = {name: array for name, array in (self._tensors | made).items() if name in part.alive_after}
-        self.work_bytes = max(self.work_bytes, measured.work_bytes)
+        if not part.strips:  # Such a part is probed in one piece, but makes do with less.
+            self.work_bytes = max(self.work_bytes, measured.work_bytes)
         self.seconds += measured.seconds
         return measured
 

@@ -25,6 +25,7 @@ _MOST_AXES = 5  # Each costs a pass through the model.
 # By the number of sides that one input has: 1 for sound or text, 2 for a picture, 3 for a volume.
 _LONGER_SIDES = {1: (256, 1024, 4096, 16384, 65536), 2: (128, 224, 256, 384, 512, 1024), 3: (96, 128)}
 _AMPLE_SIDES = {1: (131072, 4096, 256), 2: (1024, 256), 3: (128,)}
+_LARGE_SIDES = {1: (131072, 2048, 512), 2: (768, 512), 3: (128,)}
 _LEAST_AMPLE_SIDE = {1: 8192, 2: 224, 3: 96}
 _LENGTH_NAME = re.compile(r"len(gth)?s?($|[^a-z])", re.IGNORECASE)
 
@@ -107,9 +108,20 @@ class AxisGuess:
         if not is_ample:
             yield planned
 
+    def large_sizes(self) -> Iterator[Sizes]:
+        """Give the sizes of large but everyday inputs, for seeing which tensors decide the peak, and then others."""
+        for side in _LARGE_SIDES.get(self._side_count(), ()):
+            yield tuple(max(axis.planned, side if axis.is_side else 1) for axis in self.axes)
+        yield from self.ample_sizes()
+
     def _side_count(self) -> int:
         sides = Counter(name for axis in self.axes if axis.is_side for name, _ in axis.positions)
         return min(max(sides.values(), default=0), max(_AMPLE_SIDES))
+
+
+def doubled(sizes: Sizes, axis: int) -> Sizes:
+    """Give the sizes with one axis twice as long."""
+    return (*sizes[:axis], 2 * sizes[axis], *sizes[axis + 1 :])
 
 
 def _shrunk(axis: FreeAxis, most: int) -> int:

@@ -11,15 +11,17 @@ from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
 from tightrope.runtime.backends.table import BackendTable
-from tightrope.runtime.graph.steps import Cut, Graph
+from tightrope.runtime.graph.steps import SEGMENT_BYTES, Cut, Graph
 from tightrope.runtime.models.digests import weight_digests
 from tightrope.runtime.models.sources import content_digest
 from tightrope.runtime.planning.estimate import Probes, probes_wanted
+from tightrope.runtime.planning.strips import gains_from_strips, models_for_strips, outputs_read
 from tightrope.runtime.preparing.facts import cached_facts, prepare, prepare_together
 from tightrope.runtime.preparing.jobs import batching_of, job_for
 from tightrope.runtime.preparing.timing import timing_of
 from tightrope.runtime.system.child import LEAST_ROOM_BYTES, ChildOutOfMemory, room_for_child
 from tightrope.runtime.system.memory import usable_bytes
+from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import HOST, ONNX_TEXT, Job, ModelFacts, ModelFile
 from tightrope.schemas.units import MiB, format_size
 
@@ -78,7 +80,7 @@ def prepare_graphs(graphs: Sequence[Graph], cut: Cut, backends: BackendTable) ->
 
 
 def _prepare_graph(graph: Graph, cut: Cut, backends: BackendTable) -> Graph | None:
-    facts = dict(graph.facts_by_cut.get(cut, {}))
+    facts = {**graph.facts_by_cut.get(cut, {}), **graph.facts_in_strips}
     while wanted := probes_wanted(graph, facts):
         requests = {model: _request(graph, model, probes, cut, backends) for model, probes in wanted.items()}
         measured = {model: _cached(request) for model, request in requests.items()}
@@ -100,7 +102,7 @@ def _prepare_graph(graph: Graph, cut: Cut, backends: BackendTable) -> Graph | No
 def already_prepared(graph: Graph, cut: Cut, backends: BackendTable) -> Graph | None:
     """Give the graph with facts for `cut` if they are at hand or in the cache. It prepares nothing."""
     facts = {model: known for model, known in graph.facts.items() if not cut.applies_to(graph.models[model])}
-    facts |= graph.facts_by_cut.get(cut, {})
+    facts |= {**graph.facts_by_cut.get(cut, {}), **graph.facts_in_strips}
     while wanted := probes_wanted(graph, facts):
         for model, probes in wanted.items():
             found = _cached(_request(graph, model, probes, cut, backends))
@@ -108,6 +110,24 @@ def already_prepared(graph: Graph, cut: Cut, backends: BackendTable) -> Graph | 
                 return None
             facts[model] = found
     return graph.with_facts(cut, facts)
+
+
+def with_strips(graph: Graph, room_bytes: int, backends: BackendTable, *, may_prepare: bool = True) -> Graph:
+    """Give a prepared graph with its models in strips, where their feature maps need that to fit in `room_bytes`."""
+    for model in models_for_strips(graph, room_bytes):
+        others = {name: facts for name, facts in graph.facts.items() if name != model}
+        request = _request(graph, model, probes_wanted(graph, others)[model], Cut.ALL, backends)
+        job = replace(request.job, segment_bytes=SEGMENT_BYTES, strips_for=outputs_read(graph, model))
+        request = replace(request, job=job)
+        try:
+            found = _cached(request) or (_prepare(request) if may_prepare else None)
+        except (ChildOutOfMemory, PipelineError) as error:
+            _log.debug("%s cannot run in strips: %s", model, error)
+            continue
+        if found and gains_from_strips(graph, model, found):
+            facts = {model: _completed(graph, model, replace(found, timing=graph.facts[model].timing))}
+            graph = replace(graph, facts={**graph.facts, **facts}, facts_in_strips={**graph.facts_in_strips, **facts})
+    return graph
 
 
 def _written(file: ModelFile) -> ModelFile:

@@ -62,8 +62,9 @@ class CpuSteps(Steps):
         assert part.piece
         settings = self.job.settings
         blocked = [index for index, name in enumerate(part.inputs) if name in self._blocked]
-        inner = [index for index, name in enumerate(part.outputs) if name not in part.model_outputs]
-        tuning = tuning_for(part.piece, settings, arrays, blocked, inner)
+        plain = part.model_outputs | part.divided  # Strips are cut from, and put together in, the plain layout.
+        inner = [index for index, name in enumerate(part.outputs) if name not in plain]
+        tuning = tuning_for(part.piece, settings, None if part.strips else arrays, blocked, inner)
         return _Variant(settings.optimize, sorted(settings.options.items()), tuning, frugal)
 
     def optimise(
@@ -153,4 +154,5 @@ class CpuSteps(Steps):
         if self.job.settings.precision in ("prefer_fp16", "fastest"):
             notes.append(f"{self.job.settings.precision} fell back to the original precision")
         facts = facts.with_more_work(STRAY_BYTES * len(facts.segments))
-        return replace(facts, engine_bytes=_KERNEL_CODE_BYTES, notes=tuple(notes))
+        is_on_disk = self.job.file.data is None
+        return replace(facts, engine_bytes=_KERNEL_CODE_BYTES, notes=tuple(notes), can_use_strips=is_on_disk)
