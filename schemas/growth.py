@@ -27,6 +27,12 @@ class RunSizes:
     output_bytes: Mapping[str, int]  # Empty if the sizes of the outputs are not known.
     output_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Roughly, where shapes decide them.
     whole_work_bytes: Mapping[int, int] = field(default_factory=dict)  # By segment with strips: its work in one piece.
+    made_bytes: tuple[int, ...] = ()  # For each segment: its own outputs. Empty if only `carry_bytes` is known.
+
+    def most_alive(self, segment: int) -> int:
+        """Give the tensors that are alive when a segment has run, and before its inputs have gone."""
+        before = self.carry_bytes[segment - 1] if segment else 0
+        return before + min(self.carry_bytes[segment], (self.made_bytes or self.carry_bytes)[segment])
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +105,7 @@ class Growth:
     work_factor: float = 1.0
     fixed_work_bytes: int = 0
     strips: tuple[StripGrowth, ...] = ()  # `work` leaves these segments out.
+    made: tuple[Formula, ...] = ()
 
     def sizes_for(self, inputs: Mapping[str, TensorType]) -> RunSizes:
         """Work the formulas out for these inputs. Recent answers are remembered, since every run asks."""
@@ -129,6 +136,7 @@ class Growth:
             {name: round(formula.at(sizes)) for name, formula in self.outputs.items()},
             {name: _shape_at(shape, sizes) for name, shape in self.output_shapes.items()},
             {strips.segment: round(strips.work.at(sizes)) for strips in self.strips},
+            tuple(round(formula.at(sizes)) for formula in self.made),
         )
 
 

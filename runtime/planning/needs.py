@@ -79,7 +79,8 @@ class _BlockNeeds(StepVisitor):
             if index == len(facts.segments) - 1:
                 after = max(after, batch * output_bytes)
             # While one run is on, the others have either not begun or are done. Splitting a batch copies its outputs.
-            carried = (runs - 1) * max(before, after) + before + after * (2 if use.spec.batch else 1)
+            during = before + 2 * after if use.spec.batch else max(after, run.most_alive(index))
+            carried = (runs - 1) * max(before, after) + during
             values = self._for_rows(without_inputs if index > inputs_end else self._live, self._rows)
             values[placement.tensor_place] += carried
             if placement.ends_on_host:  # The joined inputs or outputs, a driver's copy of them, and the split outputs.

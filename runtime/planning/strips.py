@@ -55,8 +55,7 @@ def outputs_read(graph: Graph, model: str) -> tuple[str, ...]:
 def _feature_bytes(facts: ModelFacts, inputs: Mapping[str, TensorType]) -> int:
     """Give what a run needs besides weights: its work, and the tensors on both sides of a segment."""
     run = facts.sizes_for(inputs)
-    before = (0, *run.carry_bytes)
-    return run.work_bytes + max(map(sum, zip(before, run.carry_bytes, run.scratch_bytes, strict=False)))
+    return run.work_bytes + max(run.most_alive(index) + scratch for index, scratch in enumerate(run.scratch_bytes))
 
 
 def _largest_inputs(graph: Graph) -> dict[str, tuple[Mapping[str, TensorType], bool]]:

@@ -107,7 +107,8 @@ def find_growth(
         strips=strips,
     )
     if traced and is_derived:
-        growth = replace(growth, output_shapes={name: traced.shape(name) for name in growth.outputs})
+        made = tuple(tensors(optimised.part.outputs) for optimised in parts)
+        growth = replace(growth, made=made, output_shapes={name: traced.shape(name) for name in growth.outputs})
     if steps.has_work_block:
         growth = replace(growth, fixed_work_bytes=_FIXED_WORK_BYTES if knows_outputs else _UNMEASURED_BYTES)
     return Findings(_raised_to(probe, growth, parts) if probe else growth, is_derived)
