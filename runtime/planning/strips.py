@@ -63,7 +63,7 @@ def _largest_inputs(graph: Graph) -> dict[str, tuple[Mapping[str, TensorType], b
     sizes = estimate_sizes(graph)
     found: dict[str, tuple[Mapping[str, TensorType], bool]] = {}
     for step in walk(graph.steps):
-        if isinstance(step, Infer):
+        if isinstance(step, Infer) and not step.cache:  # A decoder sees a few tokens at a time.
             planned = sizes.model_inputs[step.writes[0]]
             large = _enlarged(graph.facts[step.model], planned) if step.model in sizes.open_models else planned
             if step.model not in found or _total_bytes(large) > _total_bytes(found[step.model][0]):

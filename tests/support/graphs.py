@@ -63,3 +63,41 @@ def one_model(source, **settings):
         "models": {"m": {key: source, **settings}},
         "nodes": {"y": {"op": "infer", "model": "m"}},
     }
+
+
+class Net:
+    """Builds a graph a node at a time, with random weights. Its output is small, so that it prints quickly."""
+
+    def __init__(self, seed=0):
+        self.nodes, self.weights, self.random = [], {}, np.random.default_rng(seed)
+
+    def add(self, op, *inputs, **attributes):
+        self.nodes.append(node(op, inputs, [f"t{len(self.nodes)}"], **attributes))
+        return self.nodes[-1].output[0]
+
+    def constant(self, value):
+        self.weights[name := f"w{len(self.weights)}"] = np.asarray(value)
+        return name
+
+    def weight(self, *shape, fan_in):
+        return self.constant(self.random.standard_normal(shape, np.float32) / np.float32(fan_in**0.5))
+
+    def conv(self, x, before, after, kernel=(3, 3), **attributes):
+        weight = self.weight(after, before, *kernel, fan_in=before * np.prod(kernel))
+        return self.add("Conv", x, weight, **{"pads": [size // 2 for size in kernel] * 2} | attributes)
+
+    def dense(self, x, before, after):
+        return self.add("MatMul", x, self.weight(before, after, fan_in=before))
+
+    def attention(self, x, width, heads):
+        def by_head(order):
+            split = self.add("Reshape", self.dense(x, width, width), self.constant([0, 0, heads, width // heads]))
+            return self.add("Transpose", split, perm=order)
+
+        scores = self.add("Softmax", self.add("MatMul", by_head([0, 2, 1, 3]), by_head([0, 2, 3, 1])))
+        mixed = self.add("Transpose", self.add("MatMul", scores, by_head([0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        return self.add("Add", x, self.add("Reshape", mixed, self.constant([0, 0, width])))
+
+    def finish(self, last, inputs, axes):
+        self.nodes.append(node("ReduceMean", [last], ["y"], axes=axes, keepdims=0))
+        return model(self.nodes, inputs, {"y": None}, self.weights)
