@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tightrope.runtime.system.peaks import peak_growth as peak_growth
 from tightrope.schemas.dtypes import STRING
 from tightrope.schemas.facts import Probe
 from tightrope.schemas.types import plain_shape

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tightrope.runtime.graph.parts import NoSuchPart, type_at
 from tightrope.runtime.graph.steps import BackendKey, Call, Graph, Infer, Named, Read, Step, slots_used
+from tightrope.runtime.planning.strips import outputs_read
 from tightrope.schemas.errors import InputError, did_you_mean
 
 
@@ -41,6 +42,9 @@ def select(graph: Graph, references: Sequence[str]) -> Selection:
         for part in running:
             needed |= slots_used(part)
             made.update(part.writes)
+    for step in graph.steps:
+        if isinstance(step, Infer) and step.model in graph.facts_in_strips:
+            made -= {slot for name, slot in step.outputs.items() if name not in outputs_read(graph, step.model)}
     for reference, named in outputs.items():
         if any(read.slot not in made for read in reads_in(named)):
             raise InputError(f"no node reads {reference!r}, so its model was prepared without it; add it to `outputs`")

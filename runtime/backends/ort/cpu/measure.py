@@ -12,7 +12,7 @@ from typing import TypeVar
 from onnx import TypeProto
 
 from tightrope.runtime.backends.base import WorkExceeded
-from tightrope.runtime.backends.measuring import NoBudgetCaller, peak_growth
+from tightrope.runtime.backends.measuring import NoBudgetCaller
 from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.model import CpuModel, CpuRecipe
@@ -21,6 +21,7 @@ from tightrope.runtime.cache import WEIGHTS_FILE
 from tightrope.runtime.onnx.inspect import type_of_output
 from tightrope.runtime.system.child import spare_bytes
 from tightrope.runtime.system.memory import status_bytes, trim_heap
+from tightrope.runtime.system.peaks import peak_growth
 from tightrope.schemas.facts import Settings
 from tightrope.schemas.units import KiB, MiB
 from tightrope.schemas.values import Array
@@ -117,6 +118,7 @@ def measure_opening(source: Path | bytes, recipe: CpuRecipe, settings: Settings,
     if not mapping.can_drop_pages():
         recipe = replace(recipe, drops_pages=False, note="this system cannot drop mapped pages")
         heap = max(heap, weight_bytes)
+        anonymous = max(anonymous, weight_bytes)  # They are in `heap`, so opening must not count them again.
     elif heap > max(2 * MiB, (mapped + recipe.arena_bytes) // 2):
         recipe = replace(recipe, drops_pages=False, note=recipe.note or "onnxruntime copies these weights")
     opening = max(0, growth() - mapped - anonymous)

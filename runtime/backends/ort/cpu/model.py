@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tightrope.runtime.backends.base import Caller, Model
+from tightrope.runtime.backends.base import Caller
+from tightrope.runtime.backends.in_place import InPlaceModel
 from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA, USE_ARENA, raise_if_full
+from tightrope.runtime.backends.ort.cpu.binding import run_bound
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, run_options, session_options
 from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.system.memory import trim_heap
@@ -36,7 +38,7 @@ class CpuRecipe:
     blocked_outputs: Sequence[int] = ()  # Those that it leaves in the blocked layout, for later segments.
 
 
-class CpuModel(Model):
+class CpuModel(InPlaceModel):
     """One object owns the session and its ranges, since a range that outlived its session would be someone's data.
 
     Runs are always in the capped arena, but for a preparing child's checks, which the child's own limit caps.
@@ -107,6 +109,9 @@ class CpuModel(Model):
             mapping.populate(self.ranges)
 
     def run(self, inputs: Sequence[Array], caller: Caller) -> list[Array]:
+        return self.run_in_place(inputs, caller, {})
+
+    def run_in_place(self, inputs: Sequence[Array], caller: Caller, shared: Mapping[int, int]) -> list[Array]:
         options = run_options()
         caller.on_cancel(partial(setattr, options, "terminate", True))
         with ARENA:
@@ -114,7 +119,11 @@ class CpuModel(Model):
                 self._open()
             feed = dict(zip(self._input_names, inputs, strict=True))
             try:
-                outputs = self.session.run(self._output_names, feed, options)
+                if shared:
+                    targets = {index: inputs[position] for index, position in shared.items()}
+                    outputs = run_bound(self.session, feed, self._output_names, targets, options)
+                else:
+                    outputs = self.session.run(self._output_names, feed, options)
             except Exception as error:
                 raise_if_full(error)
                 raise EngineError(f"onnxruntime failed: {error}") from None
