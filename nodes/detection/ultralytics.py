@@ -33,9 +33,14 @@ def stated_numbers(metadata: Mapping[str, str], key: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d{1,9}", metadata.get(key, "")[:100]))
 
 
+def is_rt_detr(metadata: Mapping[str, str]) -> bool:
+    """Tell from a model's metadata whether it is RT-DETR, which takes a stretched photo and gives fractions of it."""
+    return metadata.get("head") == "RTDETRDecoder"
+
+
 def states_rows(metadata: Mapping[str, str]) -> bool:
     """Tell from a model's metadata whether it chooses its own boxes: with NMS inside, or without needing it."""
-    return metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
+    return metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "") or is_rt_detr(metadata)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,7 @@ class _WithTask(Format):
     task: Task = "detect"
     keypoint_shape: tuple[int, int] = (17, 3)
     classes: Dim = None  # How many the model's metadata names.
+    has_centres: bool = False  # Its rows have centres and sizes, whatever the task.
 
     def _table_and_extras(self, output: Type, scores: Type | None) -> tuple[TensorType, Dim]:
         """Give the table's type, and how many entries the task adds for each candidate."""
@@ -134,7 +140,7 @@ class Rows(_WithTask):
         require_scores(rows[:, 4], output, advice)
         if not _are_classes(rows[:, 5]):
             raise InputError(f"the sixth column of {type_of(output)} does not hold whole numbers from 0; {advice}")
-        corners = from_centres(rows[:, :2], rows[:, 2:4]) if self.task == "obb" else rows[:, :4]
+        corners = from_centres(rows[:, :2], rows[:, 2:4]) if self.has_centres or self.task == "obb" else rows[:, :4]
         if (corners <= LARGEST_FRACTION).all() and (corners[:, 2:] < corners[:, :2]).any():
             raise InputError(f"{type_of(output)} seems to hold centres and sizes, as fractions; {advice}")
         found = Candidates(corners, rows[:, 4:5], classes=rows[:, 5].astype(np.intp))

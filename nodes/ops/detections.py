@@ -23,7 +23,15 @@ from tightrope.nodes.detection.geometry import (
 )
 from tightrope.nodes.detection.masks import mask_bytes, object_mask
 from tightrope.nodes.detection.rotated import suppress_rotated, turned_quads
-from tightrope.nodes.detection.ultralytics import Rows, Task, Yolov8, stated_numbers, stated_task, states_rows
+from tightrope.nodes.detection.ultralytics import (
+    Rows,
+    Task,
+    Yolov8,
+    is_rt_detr,
+    stated_numbers,
+    stated_task,
+    states_rows,
+)
 from tightrope.nodes.imaging.projection import TILE_BYTES, frame_of_map
 from tightrope.nodes.labels.files import names_in_metadata
 from tightrope.nodes.labels.labelled import Labelled, label_of
@@ -99,6 +107,7 @@ class Detections(Labelled):
     metadata says, or else [17, 3]."""
 
     _stated_classes: int | None = None
+    _is_rt_detr: bool = False
 
     @model_validator(mode="after")
     def _fits_format(self) -> Self:
@@ -127,6 +136,7 @@ class Detections(Labelled):
         }
         bound = bound.model_copy(update=update)
         bound._stated_classes = len(names_in_metadata(model.metadata, context.require_room)) or None
+        bound._is_rt_detr = is_rt_detr(model.metadata)
         return bound
 
     def contract(self, boxes: Type, scores: Type | None = None, frame: Type | None = None) -> Contract:
@@ -165,7 +175,9 @@ class Detections(Labelled):
         if self.format not in _FORMATS_WITH_TASKS:
             return FORMATS[self.format]
         layout = Rows if self.format == "rows" else Yolov8
-        return layout(self.task or "detect", self.keypoint_shape or _COCO_KEYPOINTS, self._stated_classes)
+        return layout(
+            self.task or "detect", self.keypoint_shape or _COCO_KEYPOINTS, self._stated_classes, self._is_rt_detr
+        )
 
     @property
     def _added_fields(self) -> dict[str, Type]:
@@ -228,7 +240,7 @@ class Detections(Labelled):
         return rows[wanted], classes[wanted]
 
     def _in_pixels(self, corners: Array, frame: Frame | None) -> Array:
-        fractions = self.format == "detr" or self.normalized
+        fractions = self.format == "detr" or self._is_rt_detr or self.normalized
         if self.format in ("boxes", "rows") and self.normalized is None and self.task is None:
             fractions = not (corners > LARGEST_FRACTION).any()
         return corners * ((frame.width, frame.height) * 2) if fractions and frame else corners
@@ -299,8 +311,11 @@ def _is_output_of(model: Signature, given: Sequence[Type]) -> bool:
     """Say whether a node is given what the model gave. The metadata does not describe what other nodes make of it."""
     if not given or isinstance(given[0], RecordType):
         return True
-    tensor = given[0]
-    return isinstance(tensor, TensorType) and any(tensor.agrees_with(output) for output in model.outputs.values())
+    if not isinstance(given[0], TensorType):
+        return False
+    # An item has one row of the batch that the model declares.
+    per_item = TensorType(shape=given[0].shape and (None, *given[0].shape[1:]))
+    return any(per_item.agrees_with(output) for output in model.outputs.values())
 
 
 def _tensors_in(*given: Type | None) -> list[TensorType]:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 from tightrope.authoring.companions import companion_settings
 from tightrope.authoring.image_port import ImagePort
 from tightrope.authoring.preprocessor_classes import DEFAULTS, class_name
-from tightrope.nodes.detection.ultralytics import stated_numbers, stated_task
+from tightrope.nodes.detection.ultralytics import is_rt_detr, stated_numbers, stated_task
 from tightrope.schemas.validation import problems_from
 from tightrope.schemas.values import Array
 
@@ -193,6 +193,8 @@ def ultralytics_recipe(metadata: Mapping[str, str], port: ImagePort) -> ImageRec
         return ImageRecipe("metadata", {"short_side": size[0]}, size, {})
     if is_classifier:
         return ImageRecipe("metadata", {"size": size}, None, {})
+    if is_rt_detr(metadata):
+        return ImageRecipe("metadata", {"size": size, "antialias": False}, None, {})
     resize = {"op": "letterbox", "size": size, "antialias": False}
     if not any(port.sides):
         resize["multiple"] = next(iter(stated_numbers(metadata, "stride")), _ULTRALYTICS_STRIDE)

@@ -113,6 +113,19 @@ def test_a_shape_that_cannot_be_right_is_found_before_any_item(op, shape, messag
         op.contract(TensorType("float32", shape))
 
 
+def test_rt_detr_gives_centres_as_fractions():
+    output = rows([0.5, 0.5, 0.25, 0.5, 0.75, 1])
+    (found,) = stated("detect", head="RTDETRDecoder").run(output, frame=Frame.of_original(100, 200))
+    assert (found.box, found.label) == ([75, 25, 125, 75], "dog")
+
+
+def test_metadata_is_applied_to_one_item_of_a_fixed_batch():
+    model = Signature({}, {"y": TensorType("float32", (4, 57, 84))}, metadata={"task": "pose", "names": NAMES})
+    assert (
+        Detections(format="yolov8").bind(Context(None, {}, model, (TensorType("float32", (1, 57, 84)),))).task == "pose"
+    )
+
+
 def test_metadata_is_not_applied_to_what_another_node_has_made_of_the_output():
     model = Signature({}, {"y": TensorType("float32", (1, 57, 84))}, metadata={"task": "pose", "names": NAMES})
     op = Detections(format="yolov8").bind(Context(None, {}, model, (TensorType("float32", (1, 6, 84)),)))
