@@ -80,8 +80,8 @@ class _Neighbours:
 
 def _blend(first: Array, second: Array, share: Array) -> Array:
     blended: Array = np.subtract(second, first, dtype=np.float32)
-    blended *= share
-    blended += first
+    np.multiply(blended, share, out=blended)
+    np.add(blended, first, out=blended)
     return blended
 
 

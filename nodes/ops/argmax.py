@@ -27,7 +27,7 @@ class Argmax(Op):
 
     def run(self, tensor: Array) -> Array:
         refuse_nan(tensor)
-        return np.asarray(tensor.argmax(self.axis, keepdims=self.keepdims), np.int64)
+        return np.asarray(np.argmax(tensor, self.axis, keepdims=self.keepdims), np.int64)
 
     def _shape(self, shape: Shape | None) -> Shape | None:
         if self.axis is None and not self.keepdims:

@@ -64,7 +64,7 @@ class Entities(Labelled):
         offsets, table = tokens["offsets"][0].tolist(), logits.reshape(logits.shape[-2:])
         if len(table) != len(offsets):
             raise InputError(f"needs logits for each of {len(offsets)} tokens, not {type_of(logits)}")
-        shares, names = softmax(table), self.names_of(table.shape[1])
+        shares, names = softmax(table), self.names_of(logits.shape[-1])
         tags = [label_of(index, names) for index in shares.argmax(axis=1).tolist()]
         entities = []
         for group in self._groups(tags, shares.max(axis=1).tolist(), offsets, text):
@@ -76,7 +76,7 @@ class Entities(Labelled):
     def _groups(
         self, tags: Sequence[str], scores: Sequence[float], offsets: Sequence[Sequence[int]], text: str
     ) -> Iterator[_Group]:
-        group = None
+        group: _Group | None = None
         for tag, score, (start, end) in zip(tags, scores, offsets, strict=True):
             if start == end:
                 continue  # A special token, padding or a space.

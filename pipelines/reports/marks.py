@@ -117,7 +117,7 @@ def _seen_keypoints(value: Any) -> list[Point | None]:
         return []
     if table.shape[1:] not in ((2,), (3,)):
         return []
-    is_seen = (table[:, 2:] >= _LEAST_KEYPOINT_SCORE).all(axis=1)
+    is_seen = table[:, 2:].min(axis=1, initial=1) >= _LEAST_KEYPOINT_SCORE
     return [point if seen else None for point, seen in zip(_points(table[:, :2]), is_seen, strict=False)]
 
 

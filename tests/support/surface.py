@@ -66,6 +66,9 @@ def python_names():
         for name in names:
             value = getattr(importlib.import_module(module), name)
             path = f"{module}:{name}"
+            if inspect.ismodule(value):
+                found[path] = None
+                continue
             if not inspect.isclass(value):
                 found[path] = parameters_of(value)
                 continue
