@@ -52,6 +52,13 @@ class GraphBuilder:
         self._proto.node.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
+    def split(self, x: str, count: int) -> list[str]:
+        """Divide a tensor into equal parts along its last axis."""
+        name = f"Split_{len(self._proto.node)}"
+        parts = [f"{name}_{index}" for index in range(count)]
+        self._proto.node.append(helper.make_node("Split", [x], parts, name, axis=-1, num_outputs=count))
+        return parts
+
     def fused(self, op: str, *inputs: str, shape: Shape, outputs: Mapping[str, Shape] = {}, **attributes: Any) -> str:
         """Add one of onnxruntime's own operators. Its first result has `shape`, and the others are model `outputs`."""
         name = f"{op}_{len(self._proto.node)}"

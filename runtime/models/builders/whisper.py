@@ -8,7 +8,7 @@ from tightrope.runtime.models.builders import decoders
 from tightrope.runtime.models.builders.checkpoint import Config
 from tightrope.runtime.models.builders.decoders import project
 from tightrope.runtime.models.builders.graph import GraphBuilder, Shape
-from tightrope.runtime.models.builders.layers import layer_norm
+from tightrope.runtime.models.builders.layers import affine, layer_norm
 from tightrope.runtime.models.builders.settings import require
 
 _EPSILON = 1e-5
@@ -17,8 +17,7 @@ _EPSILON = 1e-5
 def build_encoder(graph: GraphBuilder, config: Config) -> None:
     """Add the encoder, and then each decoder layer's keys and values for it, which serve every token."""
     require(config, activation_function="gelu", scale_embedding=False)
-    positions, width = config["max_source_positions"], config["d_model"]
-    x = graph.input("input_features", [1, config["num_mel_bins"], 2 * positions])
+    x = graph.input("input_features", [1, config["num_mel_bins"], 2 * config["max_source_positions"]])
     for stride in (1, 2):
         name = f"model.encoder.conv{stride}"
         kernel, bias = graph.stored(f"{name}.weight"), graph.stored(f"{name}.bias")
@@ -28,11 +27,9 @@ def build_encoder(graph: GraphBuilder, config: Config) -> None:
     for layer in range(config["encoder_layers"]):
         name = f"model.encoder.layers.{layer}"
         normed = layer_norm(graph, x, f"{name}.self_attn_layer_norm", _EPSILON)
-        parts = [project(graph, normed, f"{name}.self_attn.{part}_proj") for part in "qkv"]
-        heads = config["encoder_attention_heads"]
-        mixed = graph.fused("MultiHeadAttention", *parts, shape=[1, positions, width], num_heads=heads)
+        mixed = _attend_head_by_head(graph, normed, f"{name}.self_attn", config)
         x = graph.node("Add", x, project(graph, mixed, f"{name}.self_attn.out_proj"))
-        x = _feed_forward(graph, x, name)
+        x = _feed_forward_in_parts(graph, x, name)
     x = layer_norm(graph, x, "model.encoder.layer_norm", _EPSILON)
     for layer in range(config["decoder_layers"]):
         for part, output in zip("kv", _cross_names(layer), strict=True):
@@ -63,6 +60,31 @@ def build_decoder(graph: GraphBuilder, config: Config) -> None:
     x = layer_norm(graph, decoders.last_position(graph, x), "model.decoder.layer_norm", _EPSILON)
     is_tied = config.get("tie_word_embeddings", True)
     decoders.score_tokens(graph, x, "model.decoder.embed_tokens" if is_tied else "proj_out")
+
+
+def _attend_head_by_head(graph: GraphBuilder, x: str, name: str, config: Config) -> str:
+    """Give each head an operator of its own, so that only one head's scores can ever be in memory."""
+    heads = config["encoder_attention_heads"]
+    shape = [1, config["max_source_positions"], config["d_model"] // heads]
+    by_head = zip(*(graph.split(project(graph, x, f"{name}.{part}_proj"), heads) for part in "qkv"), strict=True)
+    mixed = [graph.fused("MultiHeadAttention", *parts, shape=shape, num_heads=1) for parts in by_head]
+    return graph.node("Concat", *mixed, axis=-1)
+
+
+def _feed_forward_in_parts(graph: GraphBuilder, x: str, layer: str) -> str:
+    """Sum the layer over parts of its wide middle, which whole would be the largest tensor in the encoder."""
+    read = graph.checkpoint.read
+    normed = layer_norm(graph, x, f"{layer}.final_layer_norm", _EPSILON)
+    middle, width = graph.checkpoint.shape(f"{layer}.fc1.weight")
+    narrowing = read(f"{layer}.fc2.weight")
+    for start in range(0, middle, width):
+        rows = range(middle)[start : start + width]
+        widening, bias = read(f"{layer}.fc1.weight", rows), read(f"{layer}.fc1.bias", rows)
+        part = graph.node("Gelu", affine(graph, normed, f"{layer}.fc1.from_{start}", widening, bias))
+        last_bias = read(f"{layer}.fc2.bias") if start == 0 else None
+        part = affine(graph, part, f"{layer}.fc2.from_{start}", narrowing[:, start : start + width], last_bias)
+        x = graph.node("Add", x, part)
+    return x
 
 
 def _feed_forward(graph: GraphBuilder, x: str, layer: str) -> str:
