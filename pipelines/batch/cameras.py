@@ -31,6 +31,7 @@ _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30.0
 _CLOSING_SECONDS = 1.0
 _HELD_BYTES_A_PIXEL = 6  # The frame that runs, and the one that waits.
+_NOISE_BYTES = 2 * MiB
 _CONNECTION_BYTES = 8 * MiB  # Packets, and the part of FFmpeg's code that opening a source has not touched.
 
 log = logging.getLogger("tightrope")
@@ -43,6 +44,7 @@ class Camera:
         """Open the source, or raise InputError with the cause."""
         self.name = without_secrets(source)
         self._source, self._number, self._reader = source, number, reader
+        self._tolerated_bytes = _NOISE_BYTES
         self._stopped = threading.Event()
         self._connection = Connection(source, finds_cause=True) if is_live(source) else None
         if self._connection:
@@ -99,6 +101,9 @@ class Camera:
                         yield Label(self.name, number, round(time.monotonic() - started, 6), clock), pixels
                         del pixels
                         number += 1
+                        if not is_pipe(self._source) and self._may_have_grown(growth):
+                            is_away = True
+                            break
             if is_pipe(self._source):
                 if not number:
                     raise InputError(f"none of the frames of {self.name} can be decoded")
@@ -111,19 +116,31 @@ class Camera:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             connection = self._opened_again(growth)
 
+    def _may_have_grown(self, growth: Reservation) -> bool:
+        """Say whether to open the source again, to learn its size. OpenCV hides a change, which only memory shows."""
+        pool = growth.pool
+        unexplained = pool.unexplained_bytes()
+        if unexplained <= self._tolerated_bytes or pool.spare > 2 * unexplained + self.set_aside:
+            return False
+        self._tolerated_bytes = unexplained + _NOISE_BYTES  # The cause may be something else, which will stay.
+        log.warning("%s may now send larger frames, so it will be opened again", self.name)
+        return True
+
     def _opened_again(self, growth: Reservation) -> Connection | None:
         try:
             connection = Connection(self._source, finds_cause=False)
         except InputError as error:
             log.debug("%s", error)
             return None
-        extra_bytes = max(0, _bytes_for(connection.format) - self.set_aside)
+        before, extra_bytes = growth.nbytes, max(0, _bytes_for(connection.format) - self.set_aside)
         try:
             reserve_at_least(growth, extra_bytes, f"the larger frames that {self.name} now sends")
         except BudgetError as error:
             connection.close()
             log.error("%s", error)
             return None
+        if extra_bytes != before:  # That explains the memory, so the next growth must be noticed afresh.
+            self._tolerated_bytes = _NOISE_BYTES
         growth.shrink_to(extra_bytes)
         return connection
 

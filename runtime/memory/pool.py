@@ -116,6 +116,10 @@ class Pool:
         map_large_blocks()
         return True
 
+    def unexplained_bytes(self) -> int:
+        """Give the resident memory beyond all that is on the books. It is 0 where a host program adds to it."""
+        return max(0, resident_bytes() - self.fixed - self.used) if self.limits.is_whole_process else 0
+
     def evict_idle(self, unwanted: Iterable[Weights] | None = None) -> None:
         """Unload these weights, or else all weights and idle pages, as far as no window is using them."""
         with self.lock.mutex:
@@ -152,10 +156,8 @@ class Pool:
         self.used -= len(self.idle_pages.popleft())
 
     def _make_room(self, nbytes: int, check_real_use: bool) -> None:
-        unexplained = 0
-        if check_real_use and self.limits.is_whole_process:
-            # Estimates are upper bounds, but a library can surprise us. While idle weights remain, they absorb that.
-            unexplained = max(0, resident_bytes() - self.fixed - self.used)
+        # Estimates are upper bounds, but a library can surprise us. While idle weights remain, they absorb that.
+        unexplained = self.unexplained_bytes() if check_real_use else 0
         while self.fixed + self.used + unexplained + nbytes > self.limits.capacity:
             chosen = self._next_to_evict()
             # Fresh pages cost ten times what mapping weights does, so they go first only to keep what should stay.

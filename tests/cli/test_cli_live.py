@@ -10,6 +10,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import psutil
 import pytest
 
 from support.cameras import Camera, needs_ffmpeg, recording
@@ -54,6 +55,20 @@ def test_a_camera_that_goes_away_and_comes_back_larger_is_carried_on(tightrope, 
         assert [line[key] for line in seen] == sorted(line[key] for line in seen)
     assert b"is back" in err
     assert b"hunter2" not in out + err + b"".join(path.read_bytes() for path in Path().glob("out.jsonl*"))
+
+
+@pytest.mark.slow
+def test_a_camera_that_outgrows_the_budget_within_a_connection_is_closed_until_it_fits(tightrope):
+    with Camera("black") as camera:
+        address = f"http://127.0.0.1:{camera.port}/stream"
+        run = tightrope.start("run", "level.yaml", address, "--json", "--memory", "128MiB")
+        lines = lines_from(run)
+        until_level(lines, DARK)
+        camera.picture = ("gray", "3840x2160")
+        assert any(b"needs a budget of" in message for message in run.stderr)
+        camera.picture = ("white", "160x120")
+        until_level(lines, LIGHT)
+        assert psutil.Process(run.pid).memory_info().rss <= 128 << 20
 
 
 @pytest.mark.slow

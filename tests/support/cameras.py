@@ -71,8 +71,11 @@ class _Client(socketserver.StreamRequestHandler):
         return method not in ("GET", "PLAY")
 
     def send_http(self):
-        with _running([*encoding(*self.server.picture, "-re"), "-f", "mpegts", "-"]) as ffmpeg:
-            self.relay(lambda: ffmpeg.stdout.read1(4096))
+        camera = self.server
+        while not camera.is_off:
+            picture = camera.picture
+            with _running([*encoding(*picture, "-re"), "-f", "mpegts", "-"]) as ffmpeg:
+                self.relay(lambda picture=picture: camera.picture == picture and ffmpeg.stdout.read(188))
 
     def send_rtp(self):
         with socket.socket(type=socket.SOCK_DGRAM) as packets:
@@ -91,7 +94,10 @@ class _Client(socketserver.StreamRequestHandler):
 
 
 class Camera(socketserver.ThreadingTCPServer):
-    """Serves /stream by HTTP and by RTSP, on one port. Releasing `stall` silences one connection for good."""
+    """Serves /stream by HTTP and by RTSP, on one port. Releasing `stall` silences one connection for good.
+
+    By HTTP, a new `picture` is sent at once, within the same connection.
+    """
 
     allow_reuse_address = True
 
