@@ -7,7 +7,7 @@ set_up() {
     local root=$work/root version core
     [ -e "$root/usr/bin/python3" ] || unpack_debian arm64 "$root" python3 libstdc++6
     version=$(readlink "$root/usr/bin/python3")
-    install_dependencies "$work/site" aarch64-manylinux_2_36
+    install_dependencies "$work/site" aarch64-manylinux_2_36 "${version#python}"
     python -m compileall -qq "$root/usr/lib/$version" || true
     mkdir -p "$root/usr/lib/python3/dist-packages" "$root/proc"
     printf '%s\n' "$work/site" "$work/package" >"$root/usr/lib/python3/dist-packages/tightrope.pth"

@@ -32,11 +32,11 @@ fetch_qemu() {
         unpack_debian "$(dpkg --print-architecture)" "$PWD/.tools/platforms/qemu" qemu-user-static
 }
 
-# install_dependencies FOLDER PLATFORM
-# They are compiled here, by the same version of Python, since an emulator would take minutes over that.
+# install_dependencies FOLDER PLATFORM PYTHON_VERSION
+# They are compiled here, since an emulator would take minutes over that. It helps if the two Pythons are of one version.
 install_dependencies() {
-    uv pip install --quiet --no-config --target "$1" --python-platform "$2" --only-binary :all: --compile-bytecode \
-        --python "$(command -v python)" --requirements pyproject.toml
+    uv pip install --quiet --no-config --target "$1" --python-platform "$2" --python-version "$3" --only-binary :all: \
+        --compile-bytecode --python "$(command -v python)" --requirements pyproject.toml
 }
 
 # install_alone FOLDER REQUIREMENT...

@@ -7,7 +7,7 @@ set_up() {
     local python=$work/python-for-windows
     [ -e "$python/python.exe" ] || micromamba create --yes --quiet --prefix "$python" --platform win-64 \
         --override-channels --channel conda-forge "python=$(python_version)"
-    install_dependencies "$python/Lib/site-packages" windows
+    install_dependencies "$python/Lib/site-packages" windows "$(python_version)"
     echo "Z:$work/package" >"$python/Lib/site-packages/tightrope.pth"
 
     # Wine 8 lacks a function that _wmi calls, which Python can do without, and a library from which Rust's extensions
