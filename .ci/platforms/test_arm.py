@@ -12,7 +12,7 @@ RASPBERRY_PI_5, WITH_SME = "cortex-a76", "max,pauth=off,sve128=on,sme128=on"
 def test_90_mib_of_convolutions_keep_their_budget_with_sme(emulated, tmp_path, monkeypatch):
     monkeypatch.setenv("QEMU_CPU", WITH_SME)
     model = Convolutions(tmp_path, count=10, channels=512)
-    assert tightrope("check", model.pipeline).status == 0  # Reading the model is the same on any CPU, and quicker here.
+    model.prepare(emulated)
     done = emulated(*model.run, "--memory", "212MiB")
     print(f"peak {done.peak // MiB} MiB")
     model.check(done)
@@ -23,11 +23,11 @@ def test_a_cache_from_another_cpu_is_built_again_on_a_raspberry_pi(emulated, tmp
     monkeypatch.setenv("QEMU_CPU", RASPBERRY_PI_5)
     model = Convolutions(tmp_path, count=2, channels=128)
     model.check(tightrope(*model.run))
-    done = emulated(*model.run, "--memory", "200MiB")
-    print(f"peak {done.peak // MiB} MiB")
+    done = emulated(*model.run, "--memory", "320MiB")
+    print(f"peak {done.peak_together // MiB} MiB with the children")
     model.check(done)
-    assert "preparing model.onnx" in done.stderr
-    assert done.peak <= 200 * MiB
+    assert "preparing" in done.stderr
+    assert done.peak_together <= 320 * MiB
 
 
 def test_cpus_that_pack_weights_differently_are_told_apart(python, monkeypatch):

@@ -1,13 +1,12 @@
 """The emulator's own memory, about 80 MiB, is in every figure. Tightrope measures it as part of the floor."""
 
-from support.command import tightrope
 from support.convolutions import Convolutions
 from support.memory import MiB
 
 
 def test_weights_that_do_not_fit_pass_through(emulated, tmp_path):
     model = Convolutions(tmp_path, count=6, channels=512)
-    assert tightrope("check", model.pipeline).status == 0  # Reading the model is the same on any CPU, and quicker here.
+    model.prepare(emulated)
     done = emulated(*model.run, "--memory", "200MiB")
     print(f"peak {done.peak // MiB} MiB")
     model.check(done)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.command import lines_of, written
+from support.command import lines_of, tightrope, written
 from support.graphs import model, node, one_model, plain, saved
 
 
@@ -21,8 +21,16 @@ class Convolutions:
         item = random.standard_normal(shape, np.float32)
         np.save(folder / "x.npy", item)
         self._expected = plain(path, {"x": item})["y"]
-        self.pipeline = written(one_model(path), folder / "pipeline.yaml")
+        self.pipeline = written(one_model(path, variant="cut"), folder / "pipeline.yaml")
         self.run = ["run", self.pipeline, folder / "x.npy", folder / "x.npy", "--json"]
+
+    def prepare(self, emulated):
+        """There is no budget for this, since each child that prepares has an emulator of its own."""
+        assert (
+            tightrope("check", self.pipeline).status == 0
+        )  # Reading the model is the same on any CPU, and quicker here.
+        done = emulated("plan", self.pipeline)
+        assert done.status == 0, done.stderr
 
     def check(self, done):
         assert done.status == 0, done.stderr
