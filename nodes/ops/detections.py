@@ -135,7 +135,8 @@ class Detections(Labelled):
             "keypoint_shape": self.keypoint_shape or (stated_shape if stated_shape[1:] in ((2,), (3,)) else None),
         }
         bound = bound.model_copy(update=update)
-        bound._stated_classes = len(names_in_metadata(model.metadata, context.require_room)) or None
+        if self.labels is None:
+            bound._stated_classes = len(names_in_metadata(model.metadata, context.require_room)) or None
         bound._is_rt_detr = is_rt_detr(model.metadata)
         return bound
 
