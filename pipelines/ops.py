@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from tightrope.nodes.ops.tokenize import Tokenize as Tokenize
     from tightrope.nodes.ops.top_k import TopK as TopK
     from tightrope.nodes.ops.track import Track as Track
+    from tightrope.nodes.ops.transcribe import Transcribe as Transcribe
     from tightrope.nodes.ops.transpose import Transpose as Transpose
 
 _OP_NAMES = {name.title().replace("_", ""): name for name in built_in_names()}

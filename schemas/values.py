@@ -128,6 +128,13 @@ class Mask(Typed):
             return np.asarray(self.region, dtype=dtype, copy=copy)
         return np.asarray(self.rows(0, self.height), dtype=dtype)
 
+    # As for an array. Otherwise `mask == 3` would quietly be False.
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == other
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other
+
     def __repr__(self) -> str:
         return f"Mask({self.height}x{self.width}, {self.region.dtype})"
 

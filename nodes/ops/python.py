@@ -17,7 +17,7 @@ from tightrope.schemas.errors import InputError
 from tightrope.schemas.spec import FreeAxis
 from tightrope.schemas.types import UNKNOWN, ImageArrayType, ListType, NumberType, PhotoType, TensorType, TextType, Type
 from tightrope.schemas.units import parse_size
-from tightrope.schemas.values import Image, Record, type_of
+from tightrope.schemas.values import Image, Mask, Record, type_of
 
 # An image is left out here: checking wraps the array, with its geometry, for the nodes that read it.
 _KINDS = {"tensor": TensorType(), "text": TextType(), "number": NumberType(), "list": ListType()}
@@ -132,6 +132,8 @@ def _lend(value: Any) -> Any:
         view = np.asarray(value).view()
         view.flags.writeable = False
         return view
+    if isinstance(value, Mask):
+        return Mask(_lend(value.region), value.height, value.width, value.top, value.left)
     if isinstance(value, Mapping):
         return Record({name: _lend(field) for name, field in value.items()})
     if isinstance(value, list):

@@ -58,7 +58,7 @@ def test_a_mask_comes_back_in_the_original(geometry, choose):
     pixels = 255 * np.eye(3, dtype=np.uint8)[classes]
     mask = through(pixels, *geometry, {"op": "normalize"}, *choose, {"op": "to_mask"})
     assert np.asarray(mask).dtype == np.uint8
-    assert (np.asarray(mask) == classes).mean() > 0.995
+    assert (mask == classes).mean() > 0.995
 
 
 def test_what_the_model_did_not_see_is_0():
@@ -101,6 +101,14 @@ def test_a_picture_can_come_back_in_the_original():
 def test_cost_covers_the_run(op, tensor, side):
     frame = Frame.of_original(side, side)
     assert allocated(op.run, tensor, frame) <= op.cost(tensor, frame)
+
+
+def test_a_function_cannot_change_a_mask():
+    def clear(mask):
+        np.asarray(mask)[:] = 0
+
+    with pytest.raises(InputError, match="read-only"):
+        through(photo(4, 4), {"op": "normalize"}, {"op": "to_mask"}, {"op": "python", "call": clear})
 
 
 def test_faults():
