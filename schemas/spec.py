@@ -179,7 +179,7 @@ class InitialModel(_Spec):
 
     model: str
     output: str | None = None
-    wiring: Wiring | None = Field(default=None, alias="in")
+    wiring: Annotated[Wiring | None, Field(alias="in")] = None
 
 
 def _check_state_axis(axis: object) -> object:
@@ -226,11 +226,11 @@ class NodeSpec(_Spec):
 
     op: Any = None
     """A built-in's name, file.py:Class or module:Class; from Python also an Op subclass or instance."""
-    wiring: Wiring | None = Field(default=None, alias="in")
+    wiring: Annotated[Wiring | None, Field(alias="in")] = None
     when: str | bool | None = None
-    otherwise: Reference | None = Field(default=None, alias="else")
+    otherwise: Annotated[Reference | None, Field(alias="else")] = None
     for_each: str | None = None
-    element: Name = Field(default="item", alias="as")
+    element: Annotated[Name, Field(alias="as")] = "item"
     nodes: dict[Name, NodeSpec] = {}
     keep: str | bool | None = None
     outputs: Outputs | None = None

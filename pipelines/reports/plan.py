@@ -18,6 +18,7 @@ from tightrope.reports.text import table_lines
 from tightrope.runtime.graph.plan import FLOOR, QUEUE, WORK, Plan, RuntimePlan
 from tightrope.runtime.graph.steps import Call, Graph
 from tightrope.runtime.planning.refusals import item_need
+from tightrope.runtime.system.memory import BUDGET_CAVEAT
 from tightrope.schemas.facts import HOST, ModelFacts, Timing
 from tightrope.schemas.types import PhotoType
 from tightrope.schemas.units import format_size
@@ -103,6 +104,8 @@ class PlanReport:
                 yield f"  fixed: {', '.join(parts)}"
         if not self.is_smallest_final:
             yield "that smallest budget is for the models as they are; `tightrope plan` finds the one for cut models"
+        if BUDGET_CAVEAT:
+            yield BUDGET_CAVEAT
         yield self.dominant
         if self.largest_image_pixels is not None:
             yield f"the largest baseline JPEG that fits has {self.largest_image_pixels // 100_000 / 10:g} megapixels"
