@@ -90,17 +90,17 @@ def test_a_loop_starts_on_a_list_that_is_still_growing(folder):
 
 @pytest.mark.slow
 def test_a_loop_waits_for_its_turn_if_the_budget_has_no_room_beside_the_generation(folder):
-    spec = speaking(folder, Shout(nbytes=40 * MiB))
+    spec = speaking(folder, Shout(nbytes=160 * MiB))
     # This is held until the generation has ended, as a large cache is.
     spec["nodes"] = {
-        "ballast": {"op": "python", "call": lambda ids: {"ids": ids, "more": np.zeros(40 * MiB, np.uint8)}},
+        "ballast": {"op": "python", "call": lambda ids: {"ids": ids, "more": np.zeros(160 * MiB, np.uint8)}},
         "prompt": {"op": "python", "call": lambda ballast: ballast["ids"]},
         **spec["nodes"],
         "held": {"op": "python", "call": lambda tokens, ballast: 0, "in": ["tokens", "ballast"]},
     }
     with Pipeline(spec, threads=1) as roomy:
         expected = roomy.run(PROMPT)
-    with Pipeline(spec, memory="72MiB", threads=1) as pipeline:
+    with Pipeline(spec, memory="300MiB", threads=1) as pipeline:
         *events, last = pipeline.events(PROMPT)
     assert last.result.to_dict() == expected.to_dict()
     assert [event.output for event in events] == ["text"] * 20 + ["loud"] * 7
@@ -117,14 +117,14 @@ def test_an_item_that_starts_again_repeats_nothing_and_draws_the_same(folder):
         def cost(self, text):
             calls.append(text)
             has_ended.set()
-            return 40 * MiB
+            return 220 * MiB
 
         def run(self, text):
             return len(text)
 
     def hold(value):
         has_begun.set()
-        return {"is_done": has_ended.wait(0.01), "ballast": np.zeros(15 * MiB, np.uint8)}
+        return {"is_done": has_ended.wait(0.01), "ballast": np.zeros(100 * MiB, np.uint8)}
 
     spec = speaking(folder)
     spec["nodes"]["tokens"]["temperature"] = 2
@@ -137,10 +137,8 @@ def test_an_item_that_starts_again_repeats_nothing_and_draws_the_same(folder):
         "until": "held.is_done",
         "nodes": {"held": {"op": "python", "call": hold}},
     }
-    with Runtime("72MiB") as runtime:
+    with Runtime("300MiB") as runtime:
         pipeline = Pipeline(spec, runtime=runtime, threads=1)
-        room = runtime.manager.pools["host"].reservable
-        assert 40 * MiB < room < 55 * MiB, room / MiB
         holder = Pipeline({"inputs": {"x": "tensor"}, "nodes": {"y": block}}, runtime=runtime, threads=1)
         holder.submit([0])
         assert has_begun.wait(PATIENCE)

@@ -38,7 +38,7 @@ def test_whisper_as_published(tmp_path):
     config = json.loads(config_file.read_text())
     features = np.random.default_rng(0).uniform(-0.5, 1, (1, 80, 3000)).astype(np.float32)
     np.save(tmp_path / "features.npy", features)
-    prompt = [50258, 50259, 50359, 50363, 400, 2221]  # English, no timestamps, and "And Mr" to go on from.
+    prompt = [50258, 50259, 50359, 50363, 472, 11, 732, 11, 1045, 11]  # English, no timestamps, "one, two, three,".
     node = {"op": "generate", "model": "m", "max_tokens": 12, "in": {"input": "features", "prompt": {"value": prompt}}}
     spec = {
         "inputs": {"features": {"type": "tensor", "shape": [1, 80, 3000]}},
