@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tightrope.runtime.graph.steps import Graph, Infer
 from tightrope.schemas.facts import HOST, RunSizes
+from tightrope.schemas.types import TensorType
 
 
 def outputs_in_place(graph: Graph, step: Infer) -> tuple[Mapping[int, str], ...]:
@@ -29,12 +30,20 @@ def outputs_in_place(graph: Graph, step: Infer) -> tuple[Mapping[int, str], ...]
     )
 
 
-def without_cache(graph: Graph, step: Infer, run: RunSizes) -> RunSizes:
-    """Leave out of what a run carries between segments all that is in the cache, which is counted as a value."""
+def run_sizes(graph: Graph, step: Infer, inputs: Mapping[str, TensorType]) -> RunSizes:
+    """Give the sizes of a step's run on these inputs.
+
+    What a decoder carries between segments leaves out its cache and its other inputs, such as an encoder's keys and
+    values, since those are counted as values.
+    """
+    facts = graph.facts[step.model]
+    run = facts.sizes_for(inputs)
     if step.cache is None:
         return run
+    last_read = {name: index for index, segment in enumerate(facts.segments) for name in segment.inputs}
     carry_bytes, in_cache = [], 0
-    for nbytes, overwritten in zip(run.carry_bytes, outputs_in_place(graph, step), strict=True):
+    for index, overwritten in enumerate(outputs_in_place(graph, step)):
         in_cache += sum(run.output_bytes.get(step.cache.present[past], 0) for past in overwritten.values())
-        carry_bytes.append(max(0, nbytes - in_cache))
+        still_to_read = sum(kind.nbytes for name, kind in inputs.items() if last_read.get(name, 0) > index)
+        carry_bytes.append(max(0, run.carry_bytes[index] - in_cache - still_to_read))
     return replace(run, carry_bytes=tuple(carry_bytes))

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tightrope.runtime.graph.caches import without_cache
+from tightrope.runtime.graph.caches import run_sizes
 from tightrope.runtime.graph.plan import BatchSizes, Need, Sizes
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, ModelUse, Repeat, Step
 from tightrope.runtime.graph.walk import StepVisitor
@@ -70,7 +70,7 @@ class _BlockNeeds(StepVisitor):
         inputs = _joined(use, self._sizes.model_inputs[step.writes[0]], batch)
         input_bytes = sum(kind.nbytes for kind in inputs.values())
         output_bytes = self._bytes(step.writes).total()
-        run = without_cache(graph, step, facts.sizes_for(inputs))
+        run = run_sizes(graph, step, inputs)
         inputs_end = last_reader_of_inputs(graph, step)
         without_inputs = self._live - self._bytes([slot for slot in step.frees if slot not in step.writes])
         before = input_bytes if use.spec.batch else 0  # Joining copies the inputs.

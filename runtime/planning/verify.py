@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from tightrope.nodes.control_ops import IsNull
 from tightrope.runtime.graph import plan as parts
-from tightrope.runtime.graph.caches import without_cache
+from tightrope.runtime.graph.caches import run_sizes
 from tightrope.runtime.graph.plan import Plan, RuntimePlan
 from tightrope.runtime.graph.steps import BackendKey, Call, Copy, Infer, Loop, Read, Repeat, Step
 from tightrope.runtime.graph.walk import StepVisitor
@@ -170,7 +170,7 @@ class _Simulation(StepVisitor):
         for name, port in graph.models[step.model].ports.items():
             if port.joined and (shape := inputs[name].shape):
                 inputs[name] = TensorType(inputs[name].dtype, (batch * (shape[0] or 1), *shape[1:]))
-        run = without_cache(graph, step, facts.sizes_for(inputs))
+        run = run_sizes(graph, step, inputs)
         self._largest_runs[placement.backend] = max(self._largest_runs[placement.backend], run.work_bytes)
         row = self._row.copy()
         unread = Counter(name for segment in facts.segments for name in segment.inputs)
