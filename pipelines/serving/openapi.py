@@ -117,6 +117,7 @@ def _paths_of(served: Served) -> dict[str, _Schema]:
     ready = _json(_object(name=_TEXT, ready={"type": "boolean"}))
     return {
         model: {"get": _operation("The pipeline's inputs and outputs", _json(_named("ModelMetadata")))},
+        f"{model}/config": {"get": _operation("The same, as Triton's ModelConfig", _json({"type": "object"}))},
         f"{model}/ready": {"get": _operation("Whether the pipeline is ready", ready)},
         f"{model}/infer": {"post": infer},
         f"/run/{served.name}": {"post": run},

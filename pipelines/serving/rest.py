@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from tightrope.schemas.dtypes import DTYPES
+from tightrope.schemas.types import TensorType
 from tightrope.schemas.values import Record
 from tightrope.serving.messages import InferenceRequest, validated
 from tightrope.serving.refusal import Refusal
@@ -31,6 +34,8 @@ def read_request(
     served: Served, body: bytearray, json_length: int | None, lease: Lease
 ) -> tuple[InferenceRequest, dict[str, Any]]:
     """Parse a body, and give the request and the item in it. `json_length` says where binary tensors start."""
+    if json_length == 0:
+        return _read_raw_request(served, body, lease)
     start = len(body) if json_length is None else json_length
     if start > len(body):
         raise Refusal(f"the header {JSON_LENGTH} says {start:,}, but the body has only {len(body):,} bytes")
@@ -59,6 +64,33 @@ def parsed_json(body: bytearray, length: int, lease: Lease) -> object:
         raise Refusal("the request's JSON is nested too deeply") from None
     except ValueError as error:
         raise Refusal(f"the request is not JSON (binary tensors need {JSON_LENGTH}): {error}") from None
+
+
+def _read_raw_request(served: Served, body: bytearray, lease: Lease) -> tuple[InferenceRequest, dict[str, Any]]:
+    """Take a body with no JSON for the content of the pipeline's one input. All outputs then go back in binary."""
+    if len(served.inputs) != 1:
+        raise Refusal(f"a request with no JSON holds one input, and {served.name} has {len(served.inputs)}")
+    (kind,), (tensor,) = served.inputs.values(), served.metadata()["inputs"]
+    raw = None
+    if tensor["datatype"] == "BYTES":
+        tensor |= {"shape": list(map(abs, tensor["shape"])), "data": [bytes(body)]}
+    else:
+        wire_type = kind.wire_type()
+        assert isinstance(wire_type, TensorType)
+        tensor["shape"], raw = _shape_for(len(body), wire_type, tensor["name"]), memoryview(body)
+    request = validated(InferenceRequest, {"inputs": [tensor], "parameters": {"binary_data_output": True}})
+    return request, served.item_of(request, [raw], lease)
+
+
+def _shape_for(nbytes: int, kind: TensorType, name: str) -> list[int]:
+    """Give the shape in which a tensor of this type has that many bytes, if there is one."""
+    if kind.dtype is None or kind.shape is None or kind.shape.count(None) > 1:
+        raise Refusal(
+            f"a request with no JSON cannot tell the type and shape of the input {name!r}, which is {kind}; "
+            "send JSON before the data, or give the input a dtype and a shape with at most one free axis"
+        )
+    slice_bytes = DTYPES[kind.dtype].nbytes * math.prod(size for size in kind.shape if size is not None)
+    return [nbytes // max(1, slice_bytes) if size is None else size for size in kind.shape]
 
 
 def reply_to(served: Served, request: InferenceRequest, lease: Lease, result: Record) -> Reply:

@@ -23,6 +23,7 @@ from tightrope.serving.refusal import TOO_LARGE, Refusal, server_fault
 from tightrope.serving.request_memory import Lease
 from tightrope.serving.served import VERSION, Served
 from tightrope.serving.service import ItemOptions, RequestContext, Service
+from tightrope.serving.tensors import configuration_of
 
 _Context = Any  # grpc.aio.ServicerContext, whose stubs lack `read`'s end marker.
 _CODES = {
@@ -34,6 +35,8 @@ _CODES = {
     HTTPStatus.SERVICE_UNAVAILABLE: StatusCode.UNAVAILABLE,
     HTTPStatus.GATEWAY_TIMEOUT: StatusCode.DEADLINE_EXCEEDED,
 }
+_HEALTH_SERVICE = "grpc.health.v1.Health"
+_SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"  # Its HealthCheckResponse, whose one field is the status.
 _DETAILS_LENGTH = 600  # They travel in a header, which clients limit.
 
 
@@ -64,11 +67,14 @@ async def start(service: Service, host: str, port: int) -> tuple[grpc.aio.Server
             "ServerMetadata": methods.server_metadata,
             "ModelReady": methods.model_ready,
             "ModelMetadata": methods.model_metadata,
+            "ModelConfig": methods.model_config,
             "ModelInfer": methods.model_infer,
         }.items()
     }
     server = grpc.aio.server(options=list(options.items()))
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
+    health: dict[str, Any] = {"Check": grpc.stream_stream_rpc_method_handler(partial(_handle, methods.health))}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_HEALTH_SERVICE, health)])
     try:
         bound = server.add_insecure_port(f"{host}:{port}")
     except RuntimeError:
@@ -87,9 +93,7 @@ async def _handle(method: Callable[[_Context], Awaitable[None]], _: object, cont
 
 
 class _Methods:
-    """The protocol's methods. The first three read nothing, since their requests are empty, so they work under any
-    load.
-    """
+    """The protocol's methods. The first four do not read their requests, so they work under any load."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -99,6 +103,9 @@ class _Methods:
 
     async def server_ready(self, context: _Context) -> None:
         await _write(context, "ServerReadyResponse", ready=self._service.is_ready())
+
+    async def health(self, context: _Context) -> None:
+        await context.write(_SERVING if self._service.is_ready() else _NOT_SERVING)
 
     async def server_metadata(self, context: _Context) -> None:
         self._authorize(context)
@@ -115,6 +122,12 @@ class _Methods:
         with await self._admit(context) as lease:
             asked = await self._read(context, "ModelMetadataRequest", lease)
             await _write(context, "ModelMetadataResponse", **self._service.find(asked.name, asked.version).metadata())
+
+    async def model_config(self, context: _Context) -> None:
+        with await self._admit(context) as lease:
+            asked = await self._read(context, "ModelConfigRequest", lease)
+            config = configuration_of(self._service.find(asked.name, asked.version).metadata())
+            await _write(context, "ModelConfigResponse", config=config)
 
     async def model_infer(self, context: _Context) -> None:
         service = self._service

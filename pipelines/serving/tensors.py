@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -32,7 +32,7 @@ _ELEMENTS: dict[str, tuple[set[type], str]] = {
     "b": ({bool}, "true and false"),
     "i": ({int}, "whole numbers"),
     "u": ({int}, "whole numbers"),
-    "f": ({int, float}, "numbers"),
+    "f": ({int, float, type(None)}, "numbers"),  # NaN goes out as null, so null comes in as NaN.
 }
 _LENGTH_BYTES = 4  # Before each element of a BYTES tensor.
 
@@ -46,6 +46,22 @@ def described(name: str, kind: Type) -> dict[str, Any]:
     shape = [-1] if kind.shape is None else [-1 if size is None else size for size in kind.shape]
     datatype = "BYTES" if kind.dtype == STRING else _DATATYPES.get(kind.dtype or "", "FP32")
     return {"name": name, "datatype": datatype, "shape": shape}
+
+
+def configuration_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Restate a pipeline's metadata as Triton's ModelConfig. A request is one item, so it has no batch axis."""
+
+    def tensor(about: dict[str, Any]) -> dict[str, Any]:
+        datatype = "STRING" if about["datatype"] == "BYTES" else about["datatype"]
+        return {"name": about["name"], "data_type": f"TYPE_{datatype}", "dims": about["shape"]}
+
+    return {
+        "name": metadata["name"],
+        "platform": metadata["platform"],
+        "max_batch_size": 0,
+        "input": list(map(tensor, metadata["inputs"])),
+        "output": list(map(tensor, metadata["outputs"])),
+    }
 
 
 def value_of(tensor: RequestInput, raw: memoryview | None, kind: InputKind, lease: Lease) -> bytes | str | Array:

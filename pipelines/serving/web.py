@@ -34,6 +34,7 @@ from tightrope.serving.request_memory import Lease
 from tightrope.serving.rest import JSON_LENGTH, Reply, read_request, reply_to
 from tightrope.serving.served import Served
 from tightrope.serving.service import ItemOptions, Service
+from tightrope.serving.tensors import configuration_of
 from tightrope.serving.uploads import read_upload
 
 _PROBES = ("/v2/health/live", "/v2/health/ready")  # They need no token.
@@ -99,6 +100,7 @@ def application(service: Service) -> ASGIApp:
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{wanted_version}"):
         routes += [
             get(model, lambda named: service.find(**named).metadata()),
+            get(f"{model}/config", lambda named: configuration_of(service.find(**named).metadata())),
             Route(f"{model}/ready", model_ready),
             Route(f"{model}/infer", Inference(service, _answer_protocol), methods=["POST"]),
         ]

@@ -49,6 +49,37 @@ def test_health_and_metadata(client):
         own.get_model_metadata("lok")
 
 
+def test_the_configuration_that_perf_analyzer_reads(client):
+    answer = client.own.get_model_config("look", **client.as_json)
+    config = answer.get("config", answer)
+    tensors = [(t["name"], t["data_type"], list(map(int, t["dims"]))) for t in config["input"] + config["output"]]
+    assert tensors == [("photo", "TYPE_STRING", [1]), ("best", "TYPE_STRING", [1]), ("scores", "TYPE_FP32", [1, 3])]
+    with pytest.raises(client.Refused, match="did you mean 'look'"):
+        client.own.get_model_config("lok")
+
+
+def test_the_health_check_that_kubernetes_makes(server):
+    with need("grpc").insecure_channel(server.grpc) as channel:
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+
+
+def test_raw_binary_requests(server, photo, expected):
+    def raw(name, body):
+        return server.call(f"/v2/models/{name}/infer", body, {"Inference-Header-Content-Length": "0"})
+
+    assert raw("look", photo.read_bytes()).body.endswith(np.float32(expected["scores"]).tobytes())
+    assert raw("double", np.float32([1, 2, 3, 4]).tobytes()).body.endswith(np.float32([2, 4, 6, 8]).tobytes())
+    for name, said in [("double", "has 6 bytes"), ("same", "cannot tell the type"), ("join", "holds one input")]:
+        refused = raw(name, b"123456")
+        assert refused.status == 400 and said in refused.json["error"]
+
+
+def test_nan_comes_in_as_it_goes_out(server):
+    request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, None, 2, 3]}]}
+    answer = server.call("/v2/models/double/infer", json.dumps(request).encode())
+    assert answer.json["outputs"][0]["data"] == [2, None, 4, 6]
+
+
 def test_it_gets_the_command_lines_answers(client, photo, expected):
     answer = client.own.infer("look", client.inputs(photo=photo.read_bytes()), request_id="mine")
     assert json.loads(answer.as_numpy("best")[0]) == expected["best"]
@@ -179,7 +210,7 @@ def test_our_messages_are_the_protocols_and_load_beside_the_clients():
             if field.message_type:
                 compare(field.message_type)
 
-    assert len(SERVICE.methods) == 6
+    assert len(SERVICE.methods) == 7
     for method in SERVICE.methods:
         compare(method.input_type)
         compare(method.output_type)
