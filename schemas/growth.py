@@ -89,7 +89,8 @@ class StripGrowth:
     def planned_share(self, sizes: Sequence[int]) -> float:
         """Give the part of the whole that a strip must at least be able to cover."""
         shortest = self.least_length / max(1.0, value_of(self.length, sizes))
-        return min(1.0, max(shortest, LEAST_WORK_BYTES / max(1.0, self.work.at(sizes))))
+        whole_bytes = max(1.0, self.work.at(sizes), self.divided_inputs.at(sizes))
+        return min(1.0, max(shortest, LEAST_WORK_BYTES / whole_bytes))
 
 
 @dataclass(frozen=True)
