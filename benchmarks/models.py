@@ -59,7 +59,7 @@ def first_output(model):
 def compare(folder, name, budget, rounds, scratch):
     """Give the cells of one row of the report."""
     model = folder / f"{name}.onnx"
-    environment = {"TIGHTROPE_CACHE": str(scratch / "cache"), "ORT_DISABLE_TELEMETRY": "1"} | dict(os.environ)
+    environment = os.environ | {"TIGHTROPE_CACHE": str(scratch / "cache"), "ORT_DISABLE_TELEMETRY": "1"}
     output = first_output(model)
 
     def run(contender, answer, runs):

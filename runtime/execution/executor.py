@@ -46,7 +46,7 @@ class Executor:
                 reserved = self._reserve_beside_pipelines(stack)
                 if reserved is None:
                     stack.enter_context(self.scheduler.paused())
-                    self.memory.trim()
+                    self.memory.make_room_for_children()
                 return reserved
 
             def room() -> int:

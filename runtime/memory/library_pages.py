@@ -1,20 +1,17 @@
-"""Keeps the floor from following the page cache.
+"""What the pages of libraries add to the floor, in a process that is all ours.
 
-How much of a library is resident depends on how its file came into the page cache, and can double from one run to the
-next. A budget that one run names would then be refused by the next. So the least that the same libraries have ever
-taken is remembered, and a process that has more drops their pages and counts that figure instead.
+Starting up touches twice as much of them as running does, and how much is then resident depends on how their files
+came into the page cache. So their pages are dropped after starting, and the floor counts an allowance for those that
+come back. It follows only from the libraries' sizes, so a budget that one run names is accepted by the next.
 """
 
 from __future__ import annotations
 
-from contextlib import suppress
+import math
 
-from tightrope.runtime import cache
-from tightrope.runtime.system.libraries import drop_library_pages, loaded_libraries
+from tightrope.runtime.system.libraries import library_sizes
 from tightrope.runtime.system.memory import LINUX, status_bytes
 from tightrope.schemas.units import MiB
-
-_SAME_WITHIN_BYTES = MiB
 
 
 def file_backed_bytes() -> int:
@@ -22,22 +19,6 @@ def file_backed_bytes() -> int:
     return status_bytes("RssFile") if LINUX else 0
 
 
-def level_library_pages() -> int:
-    """Bring the libraries' pages down to the least that they are known to need, and give that figure.
-
-    It is for a process that is all ours, when it has started and before it maps any weights.
-    """
-    now = file_backed_bytes()
-    if not LINUX:
-        return now
-    with suppress(OSError, ValueError, cache.CacheError):  # Without a cache to write to, nothing is remembered.
-        # It is one small file and not an entry, since building an entry imports a library for locks.
-        record = cache.folder_of("floors", cache.key_of(loaded_libraries()))
-        least = int(record.read_text() or now) if record.is_file() else None
-        if least is not None and now > least + _SAME_WITHIN_BYTES and least > now // 4:
-            drop_library_pages()
-            return least
-        if least is None or now < least - _SAME_WITHIN_BYTES:
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(str(now))
-    return now
+def allowance_for_libraries() -> int:
+    """Give what running is expected to keep: a quarter of a small package, and ever less of a large one."""
+    return sum(int(min(size / 4, math.sqrt(size * MiB))) for size in library_sizes())

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from tightrope.runtime.backends.base import Backend
+from tightrope.runtime.backends.registry import DEFAULT_ENGINE
 from tightrope.runtime.graph.plan import QUEUE, RESERVED, WORK, Budget, RuntimePlan, with_tables
 from tightrope.runtime.graph.steps import BackendKey, Graph
 from tightrope.runtime.memory.floor import Floor
-from tightrope.runtime.memory.library_pages import file_backed_bytes, level_library_pages
+from tightrope.runtime.memory.library_pages import allowance_for_libraries, file_backed_bytes
 from tightrope.runtime.memory.lock import PoolLock
 from tightrope.runtime.memory.pool import Pool, PoolLimits
 from tightrope.runtime.memory.reservation import Reservation
@@ -17,7 +18,6 @@ from tightrope.runtime.memory.weights import Weights, bytes_of
 from tightrope.runtime.memory.work_block import WorkBlock
 from tightrope.runtime.system.libraries import drop_library_pages
 from tightrope.runtime.system.memory import (
-    LINUX,
     map_large_blocks,
     resident_bytes,
     trim_heap,
@@ -31,6 +31,8 @@ _UNLIMITED = 1 << 60
 _USABLE_SHARE = 0.9  # Without a budget, a tenth is left for the system and for the page cache.
 _ROOM_FOR_HOLES = 16 * MiB  # With less than this to spare in each lane, the heap may not keep holes.
 _ENGINE_BYTES = 32 * MiB  # A guess at what starting an engine adds, used only to skip preparing in vain.
+_AMPLE_CHILD_BYTES = 112 * MiB
+_WAITING_LIBRARY_BYTES = 10 * MiB  # The pages that come back while this process plans and waits for children.
 _CHILD_MARGIN_BYTES = 2 * MiB  # What this process may gather while it waits for a child.
 
 
@@ -45,6 +47,7 @@ class MemoryManager:
         self.stated = stated
         self.lock = PoolLock()
         self.pools = {HOST: Pool(HOST, self.lock)}
+        self.pools[HOST].on_unexplained = self._drop_libraries_over_allowance
         self.child_room = Reservation(self.pools[HOST])  # It is for a child process that runs beside the windows.
         self.work_blocks: dict[BackendKey, WorkBlock] = {}
         self._is_whole_process = is_whole_process
@@ -87,8 +90,10 @@ class MemoryManager:
     def measure_floor(self) -> None:
         """Bring the floor up to date with all that has been imported and read since loading began."""
         self._release_free_memory()
-        if self._is_whole_process and HOST in self.stated and not self._weights:
-            self._library_bytes = level_library_pages()
+        if self._is_whole_process and HOST in self.stated:
+            self._library_bytes = max(self._library_bytes, allowance_for_libraries())
+            if self._may_drop_libraries():
+                drop_library_pages()
         self._floor.while_loading(self._unexplained_bytes())
 
     def budgets(self) -> dict[str, Budget]:
@@ -136,6 +141,13 @@ class MemoryManager:
         """Give the memory that the work blocks in the place have at present."""
         return sum(with_tables(block.size) for block in self.work_blocks.values() if block.backend.place == place)
 
+    def make_room_for_children(self) -> None:
+        """Trim, and if a child would still have little room, drop the pages of libraries too. No window may run."""
+        self.trim()
+        if self._may_drop_libraries() and self.room_for_children() < _AMPLE_CHILD_BYTES:
+            self._library_bytes = max(self._library_bytes, _WAITING_LIBRARY_BYTES)
+            drop_library_pages()
+
     def room_for_children(self) -> int:
         """Give what a child process may take while no window runs."""
         host = self.pools[HOST]
@@ -168,7 +180,7 @@ class MemoryManager:
     def release_all(self) -> None:
         """Trim, and in a process that is all ours, drop the pages of libraries too. It is for a long rest."""
         self.trim()
-        if self._is_whole_process and LINUX:
+        if self._is_whole_process:
             # They come back with the next item, so a floor that is measured before then must still count them.
             self._library_bytes = self._library_bytes or file_backed_bytes()
             drop_library_pages()
@@ -195,13 +207,27 @@ class MemoryManager:
         engines = sum(nbytes for backend, nbytes in self._engine_bytes.items() if backend in backends)
         return engines + sum(weights.session_bytes for weights in opened.values() if not weights.model.must_open)
 
+    def _may_drop_libraries(self) -> bool:
+        """Other engines and devices' drivers keep more of their code in use than the allowance covers."""
+        return self._is_whole_process and HOST in self.stated and self.work_blocks.keys() <= {(DEFAULT_ENGINE, "cpu")}
+
+    def _resident_library_bytes(self) -> int:
+        loaded = (weights for weights in list(self.pools[HOST].loaded) if weights.is_loaded)
+        mapped = bytes_of(weights for weights in loaded if weights.is_mapped)
+        return max(0, file_backed_bytes() - mapped)
+
+    def _drop_libraries_over_allowance(self) -> None:
+        """The pool calls this when real use is near the budget, and no weights are left to evict."""
+        allowed = self._library_bytes + sum(self._engine_bytes.values())
+        if self._may_drop_libraries() and self._resident_library_bytes() > allowed:
+            drop_library_pages()
+
     def _unexplained_bytes(self) -> int:
         """Give the resident memory that is neither in a pool nor among a plan's other fixed costs."""
         in_ram = [HOST, *(place for place, budget in self._device_budgets.items() if budget.shares_ram)]
         unexplained = resident_bytes() - sum(self.pools[place].used for place in in_ram) - self._session_bytes()
         if self._library_bytes:
-            mapped = bytes_of(weights for weights in list(self.pools[HOST].loaded) if weights.is_mapped)
-            unexplained += max(0, self._library_bytes - max(0, file_backed_bytes() - mapped))
+            unexplained += max(0, self._library_bytes - self._resident_library_bytes())
         return unexplained
 
     def _device_budget(self, place: str, backend: Backend, used_before: int | None) -> Budget:

@@ -65,6 +65,7 @@ class Pool:
         self.loaded: dict[Weights, None] = {}  # Oldest first.
         self.idle_pages: deque[Pages] = deque()
         self.shrink_callbacks: list[Callable[[], None]] = []  # They lower `fixed` for a window that is alone.
+        self.on_unexplained: Callable[[], None] = lambda: None  # It may free memory that the books do not have.
 
     def set_limits(self, limits: PoolLimits) -> None:
         """Take on a new plan. Reservations are kept, and the work blocks are taken to be at their planned size."""
@@ -167,6 +168,8 @@ class Pool:
             elif chosen:
                 self._evict(chosen)
             else:
+                if unexplained:
+                    self.on_unexplained()
                 break
         self.peak = max(self.peak, self.fixed + self.used + nbytes)
 

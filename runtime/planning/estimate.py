@@ -231,7 +231,9 @@ class _Estimator(StepVisitor):
         for name, slot in step.outputs.items():
             declared, measured = self._graph.types[slot], facts.outputs.get(name)
             is_fixed = isinstance(declared, TensorType) and declared.is_concrete
-            if measured is None or (is_fixed and not is_the_probe):
+            if measured is None and facts.outputs and step.model in self._graph.facts_in_strips:
+                self._values[slot] = 0  # Nothing reads it, so it is not computed.
+            elif measured is None or (is_fixed and not is_the_probe):
                 self._set(slot, declared)
             else:
                 shape = measured.shape if is_the_probe else sizes.output_shapes.get(name, measured.shape)

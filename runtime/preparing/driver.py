@@ -29,9 +29,9 @@ from tightrope.runtime.system.child import (
     ChildOutOfMemory,
     is_out_of_memory,
     own_room,
-    shed_library_pages,
     spare_bytes,
 )
+from tightrope.runtime.system.libraries import drop_library_pages
 from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import ONNX_TEXT, Job, ModelFacts, Probe
@@ -129,7 +129,7 @@ class _Preparation:
     def of_onnx(self, cutter: Cutter, spans: Sequence[Span]) -> ModelFacts:
         self._graph, self._inputs = cutter.skeleton.model, list(cutter.input_types)
         self._steps.begin(self._graph)
-        shed_library_pages()
+        drop_library_pages()
         guesses = _guesses_for(self._job, cutter)
         candidates = self._candidates(guesses)
         first = next(candidates, None) or RealPass(self._steps, None)
@@ -184,7 +184,7 @@ class _Preparation:
         for checks, frugal in attempts if self._may_be_frugal else attempts[:1]:
             if frugal:
                 probe.stop()
-            shed_library_pages()
+            drop_library_pages()
             try:
                 optimised = self._optimise(part, position, probe.arrays_for(part) if checks else None, frugal)
                 measured = probe.measure(optimised)

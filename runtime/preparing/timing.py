@@ -16,7 +16,8 @@ from tightrope.runtime import cache
 from tightrope.runtime.backends.base import Backend, Model, WorkExceeded
 from tightrope.runtime.backends.measuring import NoBudgetCaller, example_inputs
 from tightrope.runtime.memo import Memo
-from tightrope.runtime.system.child import ChildOutOfMemory, shed_library_pages
+from tightrope.runtime.system.child import ChildOutOfMemory
+from tightrope.runtime.system.libraries import drop_library_pages
 from tightrope.runtime.system.memory import usable_cores
 from tightrope.schemas.errors import EngineError
 from tightrope.schemas.facts import Job, ModelFacts, Scaling, Timing
@@ -88,7 +89,7 @@ def _as_probed(job: Job, facts: ModelFacts) -> tuple[Job, ModelFacts]:
 def _time(engine: type[Backend], job: Job, facts: ModelFacts, batching: Batching, most_rows: int) -> Timing:
     with closing(engine(job.settings.device)) as backend:
         backend.start()
-        shed_library_pages()
+        drop_library_pages()
         timer = _Timer(backend, job, facts, batching)
         try:
             return Timing(timer.scaling() if usable_cores() > 1 else None, timer.best_batch(most_rows))

@@ -14,7 +14,6 @@ import ctypes
 import errno
 import importlib
 import logging
-import mmap
 import os
 import pickle
 import signal
@@ -214,24 +213,6 @@ def allow_reservations() -> None:
 
         _, most = resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-
-
-def shed_library_pages() -> None:
-    """Drop the resident code and constants of shared libraries, most of which only importing them touched."""
-    if not LINUX:
-        return
-    unchanged, mapping = [], None
-    with Path("/proc/self/smaps").open("rb") as lines:
-        for line in lines:
-            first, second, *rest = line.split()
-            if not first.endswith(b":"):
-                is_library = second in (b"r-xp", b"r--p") and b".so" in rest[-1]
-                mapping = first if is_library else None
-            elif mapping and (first, second) == (b"Anonymous:", b"0"):  # The loader has written to some of them.
-                unchanged.append(mapping)
-    for addresses in unchanged:
-        start, end = (int(address, 16) for address in addresses.split(b"-"))
-        libc().madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def _limit_self(room: int, code_bytes: int) -> None:

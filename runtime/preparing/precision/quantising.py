@@ -22,7 +22,8 @@ from tightrope.runtime.onnx.pieces import Cutter, Span
 from tightrope.runtime.preparing.precision import layers, spool
 from tightrope.runtime.preparing.precision.ranges import Range, watch, widen
 from tightrope.runtime.preparing.precision.stitching import WEIGHTS_FILE, Stitcher
-from tightrope.runtime.system.child import is_out_of_memory, shed_library_pages
+from tightrope.runtime.system.child import is_out_of_memory
+from tightrope.runtime.system.libraries import drop_library_pages
 from tightrope.runtime.system.memory import trim_heap, usable_cores
 from tightrope.schemas.errors import PipelineError
 from tightrope.schemas.facts import ModelFile
@@ -41,7 +42,7 @@ def _sums_can_overflow() -> bool:
 def _release_memory() -> None:
     """Give back the last step's heap, and the code that only it ran. Each step uses other parts of the libraries."""
     trim_heap(_FREED_BYTES)
-    shed_library_pages()
+    drop_library_pages()
 
 
 class _Quantiser:
@@ -161,7 +162,7 @@ def quantise(file: ModelFile, key: str, samples: Sequence[Path], segment_bytes: 
         if not draft:
             return
         quantiser = _Quantiser(cutter, spans, samples, Path(tempfile.tempdir))
-        shed_library_pages()
+        drop_library_pages()
         with (draft / WEIGHTS_FILE).open("wb") as weights:
             stitcher = Stitcher(cutter.skeleton.model, weights)
             for index, span in enumerate(spans):

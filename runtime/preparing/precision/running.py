@@ -12,7 +12,7 @@ from pathlib import Path
 from tightrope.runtime.backends.base import Backend, Model, WorkExceeded
 from tightrope.runtime.backends.measuring import NoBudgetCaller
 from tightrope.runtime.preparing.precision import spool
-from tightrope.runtime.system.child import shed_library_pages
+from tightrope.runtime.system.libraries import drop_library_pages
 from tightrope.schemas.facts import HOST, Job, ModelFacts, Segment
 from tightrope.schemas.types import TensorType
 from tightrope.schemas.units import MiB
@@ -68,7 +68,7 @@ def run_samples(
     with closing(engine(job.settings.device)) as backend:
         backend.start()
         if engine.needs_child:
-            shed_library_pages()
+            drop_library_pages()
         first_types = {name: TensorType(dtype_name(value), value.shape) for name, value in spool.read(paths[0]).items()}
         work_bytes = max(facts.sizes_for(first_types).work_bytes, _LEAST_WORK_BYTES)
         backend.grant(facts.weight_bytes + 2 * work_bytes)
