@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -57,9 +58,19 @@ class Request:
     """What the generations of one item share. It outlives an attempt, so an item that starts again says the same."""
 
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(8)))  # For nodes that state none.
+    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(8)))
     usage: dict[str, Usage] = field(default_factory=dict)
     answers: dict[str, list[int]] = field(default_factory=dict)  # By node: the tokens that may have been given out.
+    begun: Counter[str] = field(default_factory=Counter)  # By node.
+
+    def begin_attempt(self) -> None:
+        self.usage.clear()
+        self.begun.clear()
+
+    def next_seed(self, node: str) -> int:
+        """Give a seed for a node that states none. Each element of a loop gets another."""
+        self.begun[node] += 1
+        return self.seed + self.begun[node]
 
     def count(self, usage: Usage) -> None:
         before = self.usage.get(usage.node, Usage(usage.node, 0, 0, False))

@@ -105,6 +105,7 @@ class Generation(Typed):
     rules: Rules
     request: Request
     sampling: Generate  # The node's settings, with the item's own in their place.
+    seed: int
     most_tokens: int
     earlier: list[int]  # What an earlier attempt at this item made. It is said again.
     opened: list[int] = field(default_factory=list)
@@ -176,7 +177,9 @@ class Begin(_DecodingOp):
         if layout.context:
             most = min(most, layout.context - len(rules.opening))
         earlier = request.answers.setdefault(decoding.node, []) if decoding.runs_once else []
-        generation = Generation(rules, request, op.model_copy(update=request.sampling), most, earlier)
+        sampling = op.model_copy(update=request.sampling)
+        seed = request.next_seed(decoding.node) if sampling.seed is None else sampling.seed
+        generation = Generation(rules, request, sampling, seed, most, earlier)
         generation.open_up_to_a_choice()
         return generation
 
@@ -312,8 +315,7 @@ class Pick(_DecodingOp):
         if len(made) < len(generation.earlier):
             token = generation.earlier[len(made)]
         else:
-            seed = request.seed if sampling.seed is None else sampling.seed
-            token = choose(scores, sampling.temperature, sampling.top_p, seed, len(made))
+            token = choose(scores, sampling.temperature, sampling.top_p, generation.seed, len(made))
             generation.earlier.append(token)
         has_stopped = token in self._decoding.stop_tokens
         if not has_stopped:

@@ -43,16 +43,25 @@ def conclude(window: Window, row: Row) -> None:
     task.outputs = outputs
 
 
-def send_partial(window: Window, row: Row) -> None:
+def send_partial(window: Window, row: Row, *, is_last: bool = False) -> None:
     """Give out whatever is new in the partial outputs that the row's task wants."""
     graph, task = window.graph, row.task
     for name in graph.partial:
-        is_wanted = not row.selection or name in row.selection.outputs
+        read = graph.outputs[name]
+        if row.selection and name not in row.selection.outputs:
+            continue
+        if read.path and not is_last and _may_grow(window, read.slot):  # Its last element, say, is not settled yet.
+            continue
         try:
-            if task.sender and task.is_live and is_wanted and (value := row.get(graph.outputs[name])) is not None:
+            if task.sender and task.is_live and (value := row.get(read)) is not None:
                 task.sender.send(name, value, _exported)
         except Exception as error:
             window.fail(task, f"giving out {name}", error)
+
+
+def _may_grow(window: Window, slot: int) -> bool:
+    followers = window.bound.followers
+    return slot in followers or any(step.output == slot for steps in followers.values() for step in steps)
 
 
 def _selected(window: Window, row: Row, named: Named) -> Any:

@@ -67,6 +67,8 @@ def _run_tasks(window: Window) -> Iterator[None]:
         yield from runner.visit(phase)
         for row in senders:
             send_partial(window, row)
+    for row in senders:
+        send_partial(window, row, is_last=True)
     for row in rows:
         if row.task.is_live:
             try:

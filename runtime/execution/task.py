@@ -117,7 +117,7 @@ class Task:
     def begin_generating(self) -> Request:
         """Give what the task's generations share, for an attempt that is starting."""
         self.request = self.request or Request()
-        self.request.usage.clear()
+        self.request.begin_attempt()
         return self.request
 
     def fail(self, error: BaseException) -> None:

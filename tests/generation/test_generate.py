@@ -150,6 +150,8 @@ def test_generate_runs_inside_a_loop(folder, pipeline):
     prompts = [PROMPT, PROMPT[::-1], PROMPT]
     with Pipeline(spec, threads=1) as looping:
         *pieces, last = looping.events(prompts)
+        drawn = looping.run(prompts, sampling={"temperature": 2}).tokens
+    assert drawn[0] != drawn[2]
     assert [piece.value for piece in pieces] == last.result.tokens == [pipeline.run([ids]).tokens for ids in prompts]
     assert last.usage[0].new_tokens == 60
 

@@ -183,6 +183,12 @@ def test_the_elements_of_a_loop_come_one_by_one():
     assert (last.output, last.result.numbers) == (None, [1, 2, 3])
 
 
+def test_a_part_of_a_growing_list_comes_only_when_the_list_is_whole():
+    spec = listing(text={"op": "python", "call": lambda number: str(number) * number})
+    with Pipeline(spec | {"outputs": {"last": "numbers.-1"}, "partial": ["last"]}) as pipeline:
+        assert pieces_of(pipeline.events([1, 2, 3]), "last") == ["333"]
+
+
 def test_an_error_comes_after_the_pieces_before_it():
     with Pipeline(listing(inverse={"op": "python", "call": lambda number: 1 / number})) as pipeline:
         events = pipeline.events([2, 0, 1])
