@@ -64,6 +64,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
+@pytest.mark.slow
 @needs_data
 @pages(lambda block: block.runs)
 def test_examples_run(page):

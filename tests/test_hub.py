@@ -132,6 +132,7 @@ def test_first_fetch_of_resnet18_is_small_and_then_works_offline(tmp_path):
     np.testing.assert_array_equal(*logits)
 
 
+@pytest.mark.slow
 def test_a_repository_with_onnx_is_used_as_it_is(tmp_path):
     model = fetch_model("hf://Xenova/all-MiniLM-L6-v2", tmp_path)
     assert model.path == fetch_file("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx").resolve()
@@ -188,6 +189,7 @@ def test_another_architecture_is_refused_before_its_weights_come(hub):
     assert hub.served == {"config.json"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reference", "state", "message"),
     [

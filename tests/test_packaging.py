@@ -12,7 +12,10 @@ from support.data import ROOT
 
 FOLDERS = {"pipelines": "tightrope", **{each: f"tightrope/{each}" for each in ("nodes", "runtime", "schemas")}}
 
-pytestmark = pytest.mark.skipif(not shutil.which("uv") or not shutil.which("git"), reason="needs uv and git")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("uv") or not shutil.which("git"), reason="needs uv and git"),
+]
 
 
 def run(*command, **options):

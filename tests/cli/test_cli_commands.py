@@ -59,6 +59,7 @@ def test_check_reports_faults_of_every_kind_at_once(tightrope):
         assert place in done.err
 
 
+@pytest.mark.slow
 def test_the_budget_that_a_refusal_names_works(tightrope):
     refused = tightrope("run", "negate.yaml", "x.npy", "--memory", "20MiB", "--output", "r.jsonl")
     assert refused.status == 2
@@ -67,6 +68,7 @@ def test_the_budget_that_a_refusal_names_works(tightrope):
     assert tightrope("run", "negate.yaml", "x.npy", "--memory", f"host={smallest}MiB").status == 0
 
 
+@pytest.mark.slow
 def test_the_budget_that_the_plan_names_works(tightrope):
     assert "neg" in tightrope.here("plan", "negate.yaml").out
     plan = json.loads(tightrope("plan", "negate.yaml", "--json").out)
@@ -74,6 +76,7 @@ def test_the_budget_that_the_plan_names_works(tightrope):
     assert tightrope("run", "negate.yaml", "x.npy", "--memory", str(plan["smallest_bytes"]["host"])).status == 0
 
 
+@pytest.mark.slow
 def test_prepare_fills_the_cache_and_clear_empties_it(tightrope, monkeypatch):
     monkeypatch.setenv("TIGHTROPE_CACHE", str(Path("own").absolute()))
     empty = tightrope.here("cache", "list").out
@@ -83,6 +86,7 @@ def test_prepare_fills_the_cache_and_clear_empties_it(tightrope, monkeypatch):
     assert tightrope.here("cache", "list").out == empty
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_bash_completes_commands_options_built_ins_and_files(tightrope):
     script = """

@@ -47,6 +47,7 @@ def tensors(count):
     return [f"in/{number:05}.npy" for number in range(count)]
 
 
+@pytest.mark.slow
 def test_every_line_comes_once_wherever_the_run_is_killed(tightrope):
     names, chance, results = tensors(3000), random.Random(0), Path("r.jsonl")
     Path(names[77]).write_bytes(b"not a tensor")
@@ -65,6 +66,7 @@ def test_every_line_comes_once_wherever_the_run_is_killed(tightrope):
     ]
 
 
+@pytest.mark.slow
 def test_2000_items_peak_within_5_mib_of_200(tightrope):
     names, peaks = tensors(2000), []
     assert tightrope.here("prepare", "negate.yaml").status == 0
@@ -77,6 +79,7 @@ def test_2000_items_peak_within_5_mib_of_200(tightrope):
     assert peaks[1] - peaks[0] < 5 * MiB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), SIGNALS)
 def test_a_signal_stops_a_long_model(tightrope, number, status):
     onnx.save(onnx.parser.parse_model(ENDLESS), "m.onnx")
@@ -95,6 +98,7 @@ def test_a_signal_stops_a_long_model(tightrope, number, status):
     assert json.loads(Path("t.json").read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 def test_a_signal_during_preparation_leaves_no_child_and_a_usable_cache(tightrope, monkeypatch):
     monkeypatch.setenv("TIGHTROPE_CACHE", str(Path("own").absolute()))
     graphs.saved(graphs.scale(3, (1, 3)), "m.onnx")

@@ -57,6 +57,7 @@ def test_a_large_tensor_never_becomes_one_list():
         JsonLines(file).write(Label("x"), Record(out=tensor))
 
 
+@pytest.mark.slow
 def test_a_long_list_of_inputs_takes_little_memory(tmp_path):
     listed = tmp_path / "list.txt"
     listed.write_text("".join(f"holiday/photos/IMG_{number:06}.npy\n" for number in range(30_000)))

@@ -117,6 +117,7 @@ def test_each_video_has_its_own_state_also_when_resumed(tightrope):
     assert Path("r.jsonl").read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_a_list_saved_on_windows(tightrope):
     photo("my photos/é.png", 1)
     photo("b.png", 2)
@@ -129,6 +130,7 @@ def test_a_list_saved_on_windows(tightrope):
         assert ("UTF-16" if stdin else "is empty") in refused.err
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize(("number", "status", "busy"), [(signal.SIGINT, 130, True), (signal.SIGTERM, 143, False)])
 def test_results_stream_until_a_signal(tightrope, number, status, busy):

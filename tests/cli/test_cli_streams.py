@@ -65,6 +65,7 @@ def test_a_plan_is_only_json(shell):
     assert json.loads(shell("", "plan", "noisy.yaml", "--json").stdout)["name"] == "noisy"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", "<&- >&- 2>&-"])
 def test_a_job_goes_on_without_standard_error(shell, redirection):
     assert shell(redirection, "run", "noisy.yaml", *WORDS, "--output", "r.jsonl", "--stats").returncode == 1

@@ -74,6 +74,7 @@ def test_a_model_that_may_get_no_tokens_keeps_its_products(tmp_path, monkeypatch
     assert "Conv" not in segment
 
 
+@pytest.mark.slow
 @needs_avx2
 @pytest.mark.parametrize("channels", [48, 64, 40])
 @pytest.mark.parametrize("side", [12, "side"])
@@ -96,6 +97,7 @@ def test_feature_maps_cross_cuts_blocked(side, channels, tmp_path, monkeypatch):
         assert any(not {"ReorderInput", "ReorderOutput"} & set(each) for each in segments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["whole", "cut"])
 def test_fused_convolutions_of_any_size(variant, tmp_path, monkeypatch):
     weights = weights_of(a=(64, 3, 3, 3), b=(80, 64, 3, 3), c=(80, 80, 3, 3), d=(80, 80, 3, 3), bias=(80,))

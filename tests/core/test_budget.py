@@ -39,6 +39,7 @@ def widening():
     return model([*nodes, node("GlobalMaxPool", ["c"], ["y"])], {"x": [1, 1, "h", "w"]}, {"y": [1, 1, 1, 1]}, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", [{}, {"x": [1, 1, "32..512", "32..512"]}])
 def test_dynamic_sizes_stay_inside_and_memory_falls_again(tmp_path, shapes):
     spec = one_model(str(saved(widening(), tmp_path / "m.onnx")), shapes=shapes)
@@ -60,6 +61,7 @@ print(json.dumps([levels, answers, status("VmHWM") - before, refusal]))""")
     assert ("32..512" if shapes else "needs a budget of") in refusal
 
 
+@pytest.mark.slow
 def test_an_output_whose_size_is_in_the_data_fits_or_fails_alone(tmp_path):
     nodes = [node("ConstantOfShape", ["x"], ["filled"]), node("Cos", ["filled"], ["ones"])]
     spec = one_model(saved(model(nodes, {"x": (TensorProto.INT64, [1])}, {"ones": ["n"]}), tmp_path / "m.onnx"))
@@ -93,6 +95,7 @@ def colours(done):
     return [line["outputs"]["best"][0]["label"] if "outputs" in line else None for line in lines_of(done)]
 
 
+@pytest.mark.slow
 def test_a_48_megapixel_photo_among_ordinary_ones(tmp_path):
     (photos := tmp_path / "photos").mkdir()
     for name, size, colour in [("a", (640, 480), "red"), ("b", (8000, 6000), "green"), ("c", (12, 12000), "blue")]:
@@ -114,6 +117,7 @@ def test_a_48_megapixel_photo_among_ordinary_ones(tmp_path):
     assert reduced.peak <= 140 * MiB
 
 
+@pytest.mark.slow
 def test_large_photos_together_take_turns(tmp_path):
     """Each fits the budget alone, and no two together."""
     Image.new("RGB", (5000, 4000), "blue").save(tmp_path / "large.png")
@@ -122,6 +126,7 @@ def test_large_photos_together_take_turns(tmp_path):
     assert done.peak <= 200 * MiB
 
 
+@pytest.mark.slow
 def test_running_imports_nothing_that_only_preparing_needs(tmp_path):
     Image.new("RGB", (300, 300), "red").save(tmp_path / "a.jpg")
     imported = in_a_host_program(f"""
@@ -131,6 +136,7 @@ print(json.dumps(list(sys.modules)))""")
     assert not {"onnx", "networkx", "cv2", "huggingface_hub", "filelock"} & set(imported)
 
 
+@pytest.mark.slow
 def test_ten_times_the_budget_in_weights_from_an_empty_cache(tmp_path):
     width, count = 4096, 32  # 2 GiB, in layers that are each a third of the budget.
     proto = layers(count, 1)

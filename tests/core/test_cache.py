@@ -13,6 +13,8 @@ import pytest
 from support.command import TIGHTROPE, lines_of, tightrope, written
 from support.graphs import layers, one_model, plain, saved
 
+pytestmark = pytest.mark.slow
+
 
 class Job:
     def __init__(self, folder):

@@ -10,6 +10,8 @@ from support.command import lines_of, named_budget, tightrope, written
 from support.graphs import model, node, one_model, plain, saved
 from support.memory import MiB
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["layer", "residual", "branches", "shared", "tied", "subgraph", "constant", "skip"]
 
 

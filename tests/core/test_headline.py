@@ -16,6 +16,7 @@ def bests(done):
     return [line["outputs"]["best"] for line in lines_of(done)]
 
 
+@pytest.mark.slow
 def test_the_first_run_of_the_readme_stays_inside_its_budget(tmp_path):
     try:
         done = tightrope(
@@ -28,6 +29,7 @@ def test_the_first_run_of_the_readme_stays_inside_its_budget(tmp_path):
     assert done.peak_together <= 192 * MiB
 
 
+@pytest.mark.slow
 @needs_data
 def test_classify_is_right():
     done = tightrope("run", "classify", PHOTOS, "--json", interval=0.1)
@@ -36,6 +38,7 @@ def test_classify_is_right():
     assert len(right) == 200 and sum(right) >= 188
 
 
+@pytest.mark.slow
 @needs_data
 def test_ensemble_gives_the_same_answers_in_any_budget():
     photos = sorted(PHOTOS.glob("*.JPEG"), key=lambda each: -each.stat().st_size)[:12]

@@ -208,6 +208,7 @@ def test_an_item_takes_an_idle_lane_past_another_pipelines_queue(monkeypatch):
             blocked.let_go.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "400MiB"])
 def test_preparing_a_pipeline_does_not_pause_the_others(tmp_path, monkeypatch, memory):
     monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))

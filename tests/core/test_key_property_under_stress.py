@@ -4,11 +4,14 @@ from concurrent import futures
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from support.strict_engine import BOOKS, WIDTH, MiB, strict_model
 from tightrope import BudgetError, Pipeline, PipelineError, Runtime
+
+pytestmark = pytest.mark.slow
 
 PATIENCE = 60
 

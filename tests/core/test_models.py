@@ -35,6 +35,7 @@ def through_tightrope(path, feed, variant):
         return pipeline.run(feed), pipeline.plan().models["m"]
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize("variant", ["whole", "cut"])
 @pytest.mark.parametrize("file", REAL)
@@ -64,6 +65,7 @@ def weight(*shape):
     return RANDOM.standard_normal(shape, np.float32) / 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [11, 17])
 def test_layers_larger_than_a_segment_are_divided(tmp_path, opset):
     nodes = [
@@ -163,6 +165,7 @@ def test_a_private_model_never_touches_the_disk(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_models_with_a_common_trunk_store_and_count_it_once(tmp_path, monkeypatch):
     monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))
     first, second = layers(4, 1500), layers(4, 1500)
@@ -182,6 +185,7 @@ def test_models_with_a_common_trunk_store_and_count_it_once(tmp_path, monkeypatc
         np.testing.assert_allclose(result[name], plain(proto, {"x": x})["y"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_where_pages_cannot_be_dropped_sessions_are_closed_and_reopened(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "from tightrope.runtime.backends.ort.cpu import mapping\nmapping.can_drop_pages = lambda: False\n"

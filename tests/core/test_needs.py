@@ -30,6 +30,7 @@ def prepared(proto, folder, **planned):
     return job, facts_of(OrtBackend("cpu"), job, digest_of(path))
 
 
+@pytest.mark.slow
 def test_a_decoder_is_probed_with_a_mask_as_long_as_its_past_and_its_tokens(tmp_path):
     nodes = [
         node("Concat", ["past", "new"], ["present"], axis=1),
@@ -50,6 +51,7 @@ def test_a_decoder_is_probed_with_a_mask_as_long_as_its_past_and_its_tokens(tmp_
         assert least <= sizes.work_bytes <= 1.5 * least
 
 
+@pytest.mark.slow
 def test_a_fixed_part_is_not_multiplied_and_both_sides_count(tmp_path):
     nodes = [
         node("ReduceMean", ["x"], ["mean"]),
@@ -72,6 +74,7 @@ def test_sizes_that_values_decide_are_fitted_to_small_runs(tmp_path):
     assert 128 * MiB * 0.9 <= facts.sizes_for({"x": floats(1, 4096)}).work_bytes <= 128 * MiB * 1.4
 
 
+@pytest.mark.slow
 def test_a_kernel_that_keeps_its_weights_in_the_arena_is_capped_too(tmp_path):
     weights = {"w": np.ones((256, 256, 4), np.float32)}
     proto = model([node("ConvTranspose", ["x", "w"], ["y"])], {"x": [1, 256, "n"]}, {"y": None}, weights)
@@ -96,6 +99,7 @@ def test_a_tensor_of_over_2_gib_in_a_block_for_many_lanes():
         assert pipeline.run(np.full((1, 280_000), 5, np.float32))["y"] == 5
 
 
+@pytest.mark.slow
 def test_a_failed_grant_is_undone():
     with Pipeline(one_model(scale())) as earlier, closing(OrtBackend("cpu")) as backend:
         with pytest.raises(Exception, match="cast"):

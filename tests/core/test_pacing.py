@@ -39,6 +39,7 @@ def test_a_batch_that_is_no_faster_is_not_used(monkeypatch):
         assert "batches of 2" in str(pipeline.plan())
 
 
+@pytest.mark.slow
 def test_a_model_is_timed_once(tmp_path, monkeypatch):
     monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path))
     proto = layers(4, 1024)

@@ -23,6 +23,7 @@ def path(tmp_path_factory):
     return saved(proto, tmp_path_factory.mktemp("strings") / "m.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"batch": 4}])
 def test_from_python(path, settings):
     assert signature(path).inputs["x"].dtype == "string"

@@ -36,6 +36,7 @@ def test_cores_pin_lanes_and_engine_threads_but_not_the_caller():
     assert os.sched_getaffinity(0) == allowed
 
 
+@pytest.mark.slow
 def test_parallel_operators_get_threads_and_the_same_answer():
     counts = []
     for options in ({}, {"parallel_ops": 4}):
@@ -60,6 +61,7 @@ def test_bad_settings_are_refused(settings, said):
         Pipeline(one_model(A) | {"devices": {"cpu": settings}})
 
 
+@pytest.mark.slow
 def test_a_library_of_custom_operators_beside_the_pipeline(tmp_path):
     if not (package := find_spec("onnxruntime_extensions")) and not os.environ.get("TIGHTROPE_TEST_ALL"):
         pytest.skip("onnxruntime-extensions has the operators")

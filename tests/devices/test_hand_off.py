@@ -68,6 +68,7 @@ def without_fences(sizes):
     return sorted(size for size in sizes if size != 4)
 
 
+@pytest.mark.slow
 def test_only_the_input_goes_up_and_only_the_result_comes_down(device, on_cpu, engine):
     with Pipeline(chain(last=TOP_K), device=device) as pipeline:
         assert_same_choices(pipeline.run(X)["best"], on_cpu)
@@ -115,6 +116,7 @@ def test_many_items_in_several_lanes(device):
             np.testing.assert_allclose(result["b"], plain(B, {"x": plain(A, {"x": item})["y"]})["y"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_the_device_streams_through_it_and_the_host_pays(webgpu, tmp_path):
     """In a process of its own, since the software driver's memory is resident memory."""
     large, x = layers(12, 1024), np.ones((1, 1024), np.float32)  # 48 MiB.

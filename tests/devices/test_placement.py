@@ -104,6 +104,7 @@ def test_a_plugin_by_name_with_its_library(webgpu):
         Pipeline(spec, device=webgpu)
 
 
+@pytest.mark.slow
 def test_the_devices_command_and_a_missing_driver(webgpu, tmp_path):
     command = [sys.executable, "-c", "from tightrope.cli import main; main()"]
     listed = subprocess.run([*command, "devices"], capture_output=True, text=True, check=True).stdout

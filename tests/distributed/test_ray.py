@@ -20,6 +20,8 @@ from support import graphs
 from tightrope import InputError
 from tightrope.distributed import PipelineActor
 
+pytestmark = pytest.mark.slow
+
 needs_ray = pytest.mark.skipif(
     not (importlib.util.find_spec("ray") or os.environ.get("TIGHTROPE_TEST_ALL")), reason="needs the ray extra"
 )

@@ -31,6 +31,7 @@ def through(item, *protos):
     return item
 
 
+@pytest.mark.slow
 def test_two_models_take_turns_in_room_for_one(npu, tmp_path):
     a, b = layers(2, 384, seed=1), layers(3, 384, seed=2)
     spec = chain(a=om(a, tmp_path / "a.om", work=300_000), b=om(b, tmp_path / "b.om", work=200_000))

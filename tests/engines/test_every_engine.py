@@ -45,6 +45,7 @@ def compiled(request, tmp_path):
     return lambda proto, name="model": {"path": str(write(proto, tmp_path / f"{name}{suffix}")), **settings}
 
 
+@pytest.mark.slow
 def test_conformance_with_several_inputs_and_outputs(compiled, tmp_path):
     weights = {"w": np.random.default_rng(0).standard_normal((6, 5), np.float32)}
     nodes = [node("MatMul", ["a", "w"], ["m"]), node("Sub", ["m", "b"], ["z"]), node("Tanh", ["m"], ["y"])]
@@ -57,6 +58,7 @@ def test_conformance_with_several_inputs_and_outputs(compiled, tmp_path):
     assert [line.split()[0] for line in result.output.splitlines()] == ["ok"] * 9
 
 
+@pytest.mark.slow
 def test_it_feeds_and_is_fed_by_onnxruntime(compiled):
     first, middle, last = (layers(2, 32, seed) for seed in range(3))
     items = list(np.random.default_rng(1).standard_normal((12, 1, 32), np.float32))

@@ -51,6 +51,7 @@ def answer(item):
     return value
 
 
+@pytest.mark.slow
 @needs_data
 def test_a_hub_model_gives_the_right_label_unedited():
     Path("p.yaml").write_text(tightrope("init", "hf://google/vit-base-patch16-224").stdout)
@@ -66,6 +67,7 @@ def test_timm():
     assert answer(RETRIEVER)[0].label == "flat-coated retriever"
 
 
+@pytest.mark.slow
 @needs_data
 def test_detr():
     written("hf://facebook/detr-resnet-50")
@@ -75,6 +77,7 @@ def test_detr():
         assert {"cat", "tv"} <= {each.label for each in pipeline.run(CAT_AND_TV)["found"]}
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(
     ("model", "photo", "index"),

@@ -56,6 +56,7 @@ def test_importing_and_help_load_no_engine(code):
     assert not HEAVY & set(loaded)
 
 
+@pytest.mark.slow
 def test_doctor_survives_broken_engines_and_flags_clashes(monkeypatch):
     Path("crashing.py").write_text("import os\nos._exit(9)\n")
     Path("raising.py").write_text("raise OSError('libtoy.so is missing')\n")
@@ -74,6 +75,7 @@ def test_doctor_survives_broken_engines_and_flags_clashes(monkeypatch):
     assert "cannot be written" in report
 
 
+@pytest.mark.slow
 def test_list_has_every_built_in_and_op_of_other_packages():
     Path("loud.py").write_text(SHOUT)
     Path("p.yaml").write_text(SHOUTING)
@@ -85,6 +87,7 @@ def test_list_has_every_built_in_and_op_of_other_packages():
     assert "HEY!!" in tightrope("run", "p.yaml", "hey").stdout
 
 
+@pytest.mark.slow
 def test_a_new_op_takes_one_file():
     for folder in ("pipelines", "nodes", "runtime", "schemas"):
         shutil.copytree(ROOT / folder, "tightrope" if folder == "pipelines" else f"tightrope/{folder}")

@@ -118,6 +118,7 @@ def test_the_command_prints_several_at_once():
     assert [line.split(": ")[:2] for line in lines] == [["error", "p.yaml:2"], ["error", "p.yaml:9"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "status", "fix"), ON_THE_COMMAND_LINE.values(), ids=ON_THE_COMMAND_LINE)
 def test_on_the_command_line(arguments, status, fix):
     done = tightrope(*arguments, status=status)

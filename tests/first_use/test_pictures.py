@@ -103,6 +103,7 @@ def test_fifty_segments_take_one_line_of_text(plan):
     assert sum(step["name"] == "far" for step in plan.to_dict()["steps"]) == 50
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     graphs.saved(graphs.scale(), "m.onnx")

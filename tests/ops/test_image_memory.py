@@ -67,6 +67,7 @@ def assert_bounded(call, slack=1.6):
     assert grown <= cost <= slack * grown + 8 * MIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode", "options", "op"),
     [
@@ -85,6 +86,7 @@ def test_decoding(tmp_path, name, mode, options, op):
     assert_bounded(f"{op}, open_photo({str(tmp_path / name)!r})")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode", "options"),
     [
@@ -106,6 +108,7 @@ def test_decoding_a_phones_heic():
     assert_bounded(f"Decode(), open_photo({str(DATA / 'formats' / 'arrow.heic')!r})", slack=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

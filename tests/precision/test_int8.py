@@ -68,6 +68,7 @@ def test_matrix_layers_need_no_calibration():
     assert "outputs differ by" in notes
 
 
+@pytest.mark.slow
 def test_convolutions_stay_in_8_bits_across_segments_and_inside_the_budget(tmp_path):
     model = graphs.saved(convolutions(blocks=5, width=384, side=6), tmp_path / "m.onnx")
     (tmp_path / "p.yaml").write_text(json.dumps(graphs.one_model("m.onnx")))
@@ -94,6 +95,7 @@ def test_convolutions_stay_in_8_bits_across_segments_and_inside_the_budget(tmp_p
     assert warm.peak_together == warm.peak, "a warm run starts no child"
 
 
+@pytest.mark.slow
 def test_a_model_fed_by_another_inside_a_loop_is_calibrated_on_what_it_gets(tmp_path):
     # Calibrated on the pipeline's own inputs, it would clip everything.
     first, second = graphs.scale(50.0, (2, 1, 3, 12, 12)), convolutions()
@@ -162,6 +164,7 @@ def test_bad_calibration_folders(tmp_path):
     assert "flat.npy" in fault(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_bad_file_is_skipped_and_other_files_give_another_model(tmp_path, caplog, monkeypatch):
     monkeypatch.setenv("TIGHTROPE_CACHE", str(tmp_path / "cache"))  # Only a first load reads the files.
     (tensors_in(tmp_path / "a") / "cut.npy").write_bytes(b"\x93NUMPY")

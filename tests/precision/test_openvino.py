@@ -101,6 +101,7 @@ def test_a_missing_package_names_the_extra(monkeypatch):
         assert "tightrope[openvino]" in "".join(pipeline.plan().models["m"].notes)
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_the_budget_is_cut_and_swapped(tmp_path):
     model = graphs.saved(graphs.layers(16, 1536), tmp_path / "m.onnx")  # 144 MiB
     (tmp_path / "p.yaml").write_text(json.dumps(graphs.one_model("m.onnx", engine="openvino")))
@@ -116,6 +117,7 @@ def test_a_model_larger_than_the_budget_is_cut_and_swapped(tmp_path):
     np.testing.assert_allclose(got, graphs.plain(model, {"x": x})["y"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_memory_falls_after_a_large_input_and_after_unloading(tmp_path):
     random = np.random.default_rng(0)
     weights = {"a": random.random((64, 3, 3, 3), np.float32), "b": random.random((64, 64, 1, 1), np.float32)}

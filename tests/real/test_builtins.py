@@ -9,6 +9,8 @@ from support.data import DATA, ROOT, needs_data
 from support.memory import MiB
 from tightrope import Pipeline
 
+pytestmark = pytest.mark.slow
+
 COFFEE = ROOT / "samples" / "coffee.jpg"
 BLANK = Image.new("RGB", (96, 64), "grey")
 

@@ -11,7 +11,7 @@ from support.memory import MiB
 from support.reading import a4_page, character_f1, model_settings
 from tightrope import Pipeline, PipelineError
 
-pytestmark = pytest.mark.skipif(
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(]
     not find_spec("rapidocr") and not os.environ.get("TIGHTROPE_TEST_ALL"), reason="rapidocr has the models"
 )
 

@@ -29,6 +29,7 @@ def script(path, *arguments):
     return subprocess.run([sys.executable, path, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.slow
 def test_the_chain_gives_what_the_whole_model_does(run_cli, tmp_path):
     chain = shutil.copytree(SAMPLES / "chain", tmp_path / "chain", ignore=shutil.ignore_patterns("*.onnx", "*.txt"))
     script(chain / "split.py")
@@ -62,6 +63,7 @@ def test_a_damaged_video_is_reported_without_ffmpegs_own_messages(tmp_path):
     assert "[h264" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @needs_data
 def test_a_face_moved_and_enlarged_gives_the_same_crop(tmp_path):
     with Image.open(DATA / "formats/hopper.png") as photo:
@@ -98,6 +100,7 @@ def test_the_voice_script_prints_the_spans_of_speech():
     assert sum(float(end) - float(start) for start, _, end, _ in spans) == pytest.approx(204 * 0.032, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("tokenizers") and not os.environ.get("TIGHTROPE_TEST_ALL"), reason="no tokenizers")
 def test_the_nearest_sentence_comes_first():
     sentences = ["It may rain.", "The cafe serves coffee and tea.", "word " * 1000]

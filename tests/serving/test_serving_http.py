@@ -28,6 +28,7 @@ def curl(server, photo):
     return run
 
 
+@pytest.mark.slow
 def test_an_upload_gives_the_command_lines_line(curl, printed, expected):
     assert curl("/run/look", "-F", "photo=@0.jpg") == curl("/run/look", "-F", "file=@0.jpg") == printed
     for framing in ([], ["-H", "Transfer-Encoding: chunked"], ["-H", "Expect: 100-continue"]):

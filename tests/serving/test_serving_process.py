@@ -39,6 +39,7 @@ def is_dropped(connection):
     return True
 
 
+@pytest.mark.slow
 def test_bad_calls(folder):
     assert "two pipelines would be named 'gate'" in refusal(folder, "gate.yaml", "./gate.yaml")
     assert "not served" in refusal(folder, "gate.yaml", "--set", "gat:memory=1GiB")
@@ -85,6 +86,7 @@ def test_sigterm_drains(folder, gate):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signal", "status"), [(2, 130), (15, 0)])
 def test_work_that_never_ends_does_not_keep_it_alive(folder, gate, signal, status):
     with Server(folder, "gate.yaml", "--drain-timeout", 0.2) as server:
@@ -93,6 +95,7 @@ def test_work_that_never_ends_does_not_keep_it_alive(folder, gate, signal, statu
         assert server.process.wait(60) == status
 
 
+@pytest.mark.slow
 def test_overload_is_refused_before_the_body(folder, gate):
     with Server(folder, "gate.yaml", "--request-memory", "4MiB", "--max-requests", 16) as server:
         stalled = [gate.hold(server)]
@@ -113,6 +116,7 @@ def test_overload_is_refused_before_the_body(folder, gate):
         eventually(lambda: server.call("/run/gate", b"a").status == 200)
 
 
+@pytest.mark.slow
 def test_stalled_clients_and_idle_streams_are_dropped(folder):
     grpc, pipelines = need("grpc"), ["gate.yaml", "ramp.yaml", "total.yaml"]
     options = ["--client-timeout", 1, "--stream-timeout", 0.2, "--grpc-port", 0]
@@ -131,6 +135,7 @@ def test_stalled_clients_and_idle_streams_are_dropped(folder):
         assert "idle for 0.2 s" in server.call("/run/total?sequence_id=a", npy(np.float32([1]))).json["error"]
 
 
+@pytest.mark.slow
 def test_the_budget_named_suits_all_pipelines(folder, tmp_path):
     for name, count, width in [("small", 4, 1024), ("wide", 3, 1400)]:
         graphs.saved(graphs.layers(count, width), tmp_path / f"{name}.onnx")
@@ -144,6 +149,7 @@ def test_the_budget_named_suits_all_pipelines(folder, tmp_path):
         assert server.peak <= parse_size(budget)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_large_requests_and_answers_stay_inside_the_smallest_budget(folder, photo, protocol):
     triton = need(f"tritonclient.{protocol}")
@@ -174,6 +180,7 @@ def test_large_requests_and_answers_stay_inside_the_smallest_budget(folder, phot
         assert server.peak <= parse_size(budget)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_a_short_load_run(folder, protocol):
     need(f"tritonclient.{protocol}")
