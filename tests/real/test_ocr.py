@@ -11,9 +11,12 @@ from support.memory import MiB
 from support.reading import a4_page, character_f1, model_settings
 from tightrope import Pipeline, PipelineError
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(]
-    not find_spec("rapidocr") and not os.environ.get("TIGHTROPE_TEST_ALL"), reason="rapidocr has the models"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not find_spec("rapidocr") and not os.environ.get("TIGHTROPE_TEST_ALL"), reason="rapidocr has the models"
+    ),
+]
 
 
 @pytest.fixture(scope="module")
