@@ -188,7 +188,7 @@ def record(
     An item that fails is skipped with a warning, unless they all do.
     """
     errors: dict[str, BaseException] = {}
-    with _installed(plan, document, executor) as pipeline:
+    with installed(plan, document, executor) as pipeline:
         for recording.item_number, (name, item) in enumerate(items.items()):
             task = Task(pipeline, item)
             executor.scheduler.submit([task])
@@ -210,7 +210,7 @@ def record(
 
 
 @contextmanager
-def _installed(plan: RuntimePlan, document: Document, executor: Executor) -> Iterator[LoadedPipeline]:
+def installed(plan: RuntimePlan, document: Document, executor: Executor) -> Iterator[LoadedPipeline]:
     """Load one more pipeline for the length of the block, and then put back the plan that the others had."""
     earlier_plan, pipeline = executor.plan, LoadedPipeline(document)
     executor.install(plan, [*executor.pipelines, pipeline])

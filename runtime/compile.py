@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tightrope.runtime import cache
@@ -144,21 +144,31 @@ def _chosen_variants(
 
     # These are imported only now, since a run that finds its choice in the cache should not pay for them.
     from tightrope.runtime.calibrating import Recording, record, recording_graph
+    from tightrope.runtime.judging import judged_variants
     from tightrope.runtime.preparing.precision.choosing import choose_variants
 
+    defaults = request.defaults
+
+    def plan_trial(graph: Graph, trim: Callable[[Graph], Graph]) -> RuntimePlan:
+        with executor.hosting_children():
+            graph = place(graph, defaults, find_candidates(graph, defaults, backends, executor.memory.stated))
+            graph = _ready_to_prepare(trim(graph), defaults, backends)
+        # The cut is the same under any budget, so that the samples are too, down to their rounding.
+        others = [pipeline.graph for pipeline in executor.pipelines]
+        return _prepare_and_plan([*others, graph], [Cut.ALL], executor, backends)
+
+    variants = judged_variants(request, calibration, document, executor, plan_trial)
+    request = replace(
+        request, wanted={model: asked for model, asked in request.wanted.items() if model not in variants}
+    )
     with cache.scratch_folder("samples") as scratch:
         samples = None
-        if calibration:
-            graph, defaults, recording = request.graph, request.defaults, Recording(request.wanted, scratch)
-            with executor.hosting_children():
-                graph = place(graph, defaults, find_candidates(graph, defaults, backends, executor.memory.stated))
-                graph = _ready_to_prepare(recording_graph(graph, recording), defaults, backends)
-            # The cut is the same under any budget, so that the samples are too, down to their rounding.
-            others = [pipeline.graph for pipeline in executor.pipelines]
-            plan = _prepare_and_plan([*others, graph], [Cut.ALL], executor, backends)
+        if calibration and request.wanted:
+            recording = Recording(request.wanted, scratch)
+            plan = plan_trial(request.graph, lambda placed: recording_graph(placed, recording))
             record(recording, calibration.items(), plan, document, executor)
             samples = recording.samples()
         with executor.hosting_children():
-            variants = choose_variants(request, samples, scratch)
+            variants |= choose_variants(request, samples, scratch)
     remember_variants(key, variants)
     return variants

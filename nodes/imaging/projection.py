@@ -75,7 +75,8 @@ class _Neighbours:
 
     @property
     def nearest(self) -> Array:
-        return np.where(self.share < 0.5, self.before, self.after)
+        indices: Array = np.where(self.share < 0.5, self.before, self.after)
+        return indices
 
 
 def _blend(first: Array, second: Array, share: Array) -> Array:

@@ -113,6 +113,9 @@ class StripRun:
     def on_cancel(self, stop: Callable[[], None]) -> None:
         self._batch.on_cancel(stop)
 
+    def urgency(self) -> tuple[int, int]:
+        return self._batch.urgency()
+
 
 def _along(array: Array, axis: int, start: int, stop: int) -> Array:
     return array[(*[slice(None)] * axis, slice(start, stop))]

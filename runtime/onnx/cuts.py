@@ -29,7 +29,11 @@ def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int, stretches: Se
     """
     weights = [flow.weight_bytes(node) for node in flow.line]
     bytes_before = [0, *itertools.accumulate(weights)]
-    crossing = _crossing_bytes(flow, _tensor_sizes(model))
+    sizes = _tensor_sizes(model)
+    crossing = _crossing_bytes(flow, sizes)
+    # A segment's outputs are all in the work block at its end, so the model's own are shared out like weights.
+    results = (sum(sizes.get(name, 0) for name in node.output if name in flow.outputs) for node in flow.line)
+    results_before = [0, *itertools.accumulate(results)]
     end = len(flow.line)
     required = {at for stretch in stretches for at in (stretch.start, stretch.stop)}
     inside = {at for stretch in stretches for at in stretch}
@@ -42,6 +46,8 @@ def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int, stretches: Se
     # A layer over the limit raises it: the peak is set by that layer anyway.
     largest_layer = max(bytes_before[stop] - bytes_before[start] for start, stop in itertools.pairwise(places))
     limit = max(segment_bytes, largest_layer)
+    largest_result = max(results_before[stop] - results_before[start] for start, stop in itertools.pairwise(places))
+    result_limit = max(segment_bytes, 2 * largest_result)
 
     # The cheapest way to reach each place, and the cut that comes before it on that way.
     cost, previous = {0: 0}, {0: 0}
@@ -50,6 +56,8 @@ def choose_cuts(model: ModelProto, flow: Flow, segment_bytes: int, stretches: Se
         for earlier in reversed(range(index)):
             start = places[earlier]
             if bytes_before[stop] - bytes_before[start] > limit:
+                break
+            if results_before[stop] - results_before[start] > result_limit:
                 break
             options.append((cost[start] + crossing[start] + _CUT_COST, start))
             if start in required:

@@ -178,11 +178,12 @@ class _Preparation:
 
     def _add(self, part: Part, position: str, probe: RealPass) -> Measurement:
         """Optimise and measure the next part. Each time that memory runs out, give something up and try again."""
-        attempts = [(False, False), (False, True)]  # Whether to check edits on the probe, and whether to be frugal.
+        # Whether to check edits on the probe, whether to keep its tensors, and whether to be frugal.
+        attempts = [(False, False, False), (False, False, True)]
         if probe.has_run:
-            attempts.insert(0, (True, False))
-        for checks, frugal in attempts if self._may_be_frugal else attempts[:1]:
-            if frugal:
+            attempts[:0] = [(True, True, False), (False, True, False)]
+        for checks, keeps_probe, frugal in attempts if self._may_be_frugal else attempts[:1]:
+            if not keeps_probe:
                 probe.stop()
             drop_library_pages()
             try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import logging
-import platform
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,12 +13,12 @@ import onnx
 from onnx import TensorProto, version_converter
 
 from tightrope.runtime import cache
-from tightrope.runtime.backends.identity import cpu_identity
 from tightrope.runtime.backends.ort.engine import UNPACKED, cpu_session, ort, saving_options, session_options
 from tightrope.runtime.onnx.flow import opset_of
 from tightrope.runtime.onnx.inspect import type_of_output
 from tightrope.runtime.onnx.pieces import Cutter, Span
 from tightrope.runtime.preparing.precision import layers, spool
+from tightrope.runtime.preparing.precision.processor import sums_can_overflow
 from tightrope.runtime.preparing.precision.ranges import Range, watch, widen
 from tightrope.runtime.preparing.precision.stitching import WEIGHTS_FILE, Stitcher
 from tightrope.runtime.system.child import is_out_of_memory
@@ -32,11 +31,6 @@ from tightrope.schemas.units import MiB
 _PER_CHANNEL_OPSET = 13
 _FREED_BYTES = 32 * MiB
 _KEPT_APART = {"MatMulAddFusion"}  # The quantiser takes a MatMul in more cases than it does a Gemm.
-
-
-def _sums_can_overflow() -> bool:
-    """Say whether weights must have 7 bits. Without VNNI, x86 adds pairs of products in 16 bits."""
-    return platform.machine().lower() in ("x86_64", "amd64") and not any("VNNI" in name for name in cpu_identity())
 
 
 def _release_memory() -> None:
@@ -70,7 +64,7 @@ class _Quantiser:
             self._path,
             op_types_to_quantize=["MatMul"],
             per_channel=True,
-            reduce_range=_sums_can_overflow(),
+            reduce_range=sums_can_overflow(),
             extra_options={"DefaultTensorType": TensorProto.FLOAT},
         )
         _release_memory()
@@ -137,7 +131,7 @@ class _Quantiser:
         quantiser = tools.QDQQuantizer(
             tools.quant_utils.load_model_with_shape_infer(self._path),
             per_channel=True,
-            reduce_range=_sums_can_overflow(),
+            reduce_range=sums_can_overflow(),
             weight_qType=tools.QuantType.QInt8,
             activation_qType=tools.QuantType.QUInt8,
             tensors_range=tools.TensorsData(tools.CalibrationMethod.MinMax, dict(ranges)),

@@ -70,6 +70,8 @@ def with_openvino_settings(graph: Graph, defaults: ModelDefaults, model: str, us
 
 def _fixed_shape(graph: Graph, steps: list[Infer], name: str) -> tuple[int | None, ...] | None:
     """Give the shape that all these steps feed to one input, if it is the same for every item."""
+    if any(step.cache for step in steps):  # A decoder's types are those of its largest turn.
+        return None
     try:
         kind, *others = {type_at(graph.types[step.inputs[name].slot], step.inputs[name].path) for step in steps}
     except (NoSuchPart, TypeError):
