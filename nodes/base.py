@@ -21,7 +21,7 @@ RequireRoom = Callable[[int, str], None]
 
 
 def any_room(nbytes: int, name: str) -> None:
-    """The `RequireRoom` for when there is no budget."""
+    """Allow any amount. This is the `RequireRoom` for when there is no budget."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,7 @@ class Mismatch(ValueError):
         super().__init__(self.sentence())
 
     def sentence(self, origin: str = "") -> str:
-        """The whole sentence. `origin` is a clause that says which node gave what."""
+        """Give the whole sentence. `origin` is a clause that says which node gave what."""
         text = self.need
         if self.instead:
             text += f", {self.instead}"
@@ -136,9 +136,9 @@ class Op(BaseModel):
         return contract.output.nbytes + contract.scratch_bytes
 
     def lower(self, *types: Any) -> Lowered | None:
-        """The same work for a device, given a type for each port, or None if it must stay on the host."""
+        """Give the same work for a device, given a type for each port, or None if it must stay on the host."""
         return None
 
     def fuse(self, following: Op) -> Op | None:
-        """One op that does the work of this and its only reader, with the same result and less memory or time."""
+        """Give one op that does the work of this and its only reader, with the same result and less memory or time."""
         return None

@@ -49,33 +49,33 @@ class InputKind(Op):
     # Types.
 
     def declared_type(self) -> Type:
-        """What is known of every value of this input. The pipeline is checked against it."""
+        """Give what is known of every value of this input. The pipeline is checked against it."""
         raise NotImplementedError
 
     def example_type(self) -> Type:
-        """The type of a typical value, which plans are made for."""
+        """Give the type of a typical value, which plans are made for."""
         return self.declared_type()
 
     def narrowed_to(self, needed: Type) -> Self:
-        """The same input, restricted to the type that checking found its readers to need."""
+        """Give the same input, restricted to the type that checking found its readers to need."""
         return self
 
     def accepts(self, given: Type) -> bool:
-        """Whether an including pipeline may wire a value of this type to the input."""
+        """Say whether an including pipeline may wire a value of this type to the input."""
         return given in (UNKNOWN, self.declared_type())
 
     def describe(self) -> str:
-        """What the input takes, as a phrase for messages."""
+        """Give what the input takes, as a phrase for messages."""
         return str(self.declared_type())
 
     def wire_type(self) -> Type:
-        """The tensor that a client of the server sends, or an unknown type where it sends bytes."""
+        """Give the tensor that a client of the server sends, or an unknown type where it sends bytes."""
         return self.declared_type() if self.wire_form is WireForm.TENSOR else UNKNOWN
 
     # One item.
 
     def peek(self, given: Any) -> Type:
-        """The type that `run` would give. Override it to read only a header, where the value can be large."""
+        """Give the type that `run` would give. Override it to read only a header, where the value can be large."""
         return type_of(self.run(given))
 
     def contract(self, given: Type) -> Contract:
@@ -83,26 +83,26 @@ class InputKind(Op):
         return Contract(given)
 
     def cost(self, given: Any) -> int:
-        """The bytes that `run` will allocate. By default that is a file's content, and a value as large again."""
+        """Give the bytes that `run` will allocate. By default that is a file's content, and a value as large again."""
         if isinstance(given, str | os.PathLike) and os.path.isfile(given):  # noqa: PTH113 (it never raises)
             return 2 * Path(given).stat().st_size
         return size_of(given)
 
     def advice_for_large(self, header: Type) -> str:
-        """What would make an item of this type need less memory, as a clause; or nothing."""
+        """Give what would make an item of this type need less memory, as a clause; or nothing."""
         return ""
 
     # Files and arguments.
 
     def describe_files(self) -> str:
-        """The files that `suffixes` stands for, in the plural, for a message about a folder that has none."""
+        """Give the files that `suffixes` stands for, in the plural, for a message about a folder that has none."""
         return f"{' or '.join(self.suffixes)} files"
 
     def has_suffix(self, path: str) -> bool:
         return path.lower().endswith(self.suffixes)
 
     def from_argument(self, argument: str) -> Any:
-        """What to give the pipeline for a command-line argument, or for a file that was found in a folder."""
+        """Give what to give the pipeline for a command-line argument, or for a file that was found in a folder."""
         return argument
 
     # Recordings: files that hold many items.
@@ -114,16 +114,16 @@ class InputKind(Op):
         return False
 
     def excerpts(self, path: str, every: int) -> Iterator[Excerpt]:
-        """Items 0, `every`, 2 * `every` ... of a recording. After the last good one, damage raises InputError."""
+        """Give items 0, `every`, 2 * `every` ... of a recording. After the last good one, damage raises InputError."""
         raise NotImplementedError
 
     def decoder_bytes(self, path: str) -> int:
-        """The most memory that `excerpts` holds for this recording."""
+        """Give the most memory that `excerpts` holds for this recording."""
         raise NotImplementedError
 
 
 def file_content(given: Any) -> bytes:
-    """The content of a file that was given as a path or as bytes. It is for the `run` of a kind with small files."""
+    """Give the content of a file, from its path or its bytes. It is for the `run` of a kind with small files."""
     if isinstance(given, bytes | bytearray | memoryview):
         return bytes(given)
     if not isinstance(given, str | os.PathLike):

@@ -23,18 +23,18 @@ from tightrope.schemas.validation import problems_from
 
 @cache
 def built_in_names() -> frozenset[str]:
-    """The names of the built-in ops, which are those of the files in ops/."""
+    """Give the names of the built-in ops, which are those of the files in ops/."""
     return frozenset(module.name for module in pkgutil.iter_modules(ops.__path__))
 
 
 @cache
 def input_kind_names() -> frozenset[str]:
-    """The names of the kinds of input, which are those of the files in inputs/."""
+    """Give the names of the kinds of input, which are those of the files in inputs/."""
     return frozenset(module.name for module in pkgutil.iter_modules(inputs.__path__))
 
 
 def _class_in(package: ModuleType, name: str, ending: str = "") -> Any:
-    """The class that a file is named after: center_crop.py holds CenterCrop."""
+    """Give the class that a file is named after: center_crop.py holds CenterCrop."""
     module = importlib.import_module(f"{package.__name__}.{name}")
     class_name = name.title().replace("_", "") + ending
     if not hasattr(module, class_name):
@@ -43,7 +43,7 @@ def _class_in(package: ModuleType, name: str, ending: str = "") -> Any:
 
 
 def input_kind_class(name: str) -> type[InputKind]:
-    """The class that an input's `type` stands for. Raises PipelineError if there is none."""
+    """Give the class that an input's `type` stands for. Raises PipelineError if there is none."""
     if name not in input_kind_names():
         hint = did_you_mean(name.lower(), input_kind_names())
         raise PipelineError(Problem(f"there is no kind of input {name!r}{hint}", ("type",)))
@@ -52,7 +52,7 @@ def input_kind_class(name: str) -> type[InputKind]:
 
 
 def input_kind(spec: InputSpec) -> InputKind:
-    """The kind that an input names, with its parameters. Raises PipelineError, with paths below the input's own."""
+    """Give the kind that an input names, with its parameters. Raises PipelineError, with paths below the input's."""
     kind = input_kind_class(spec.type)
     try:
         return kind.model_validate(spec.parameters)
@@ -61,7 +61,7 @@ def input_kind(spec: InputSpec) -> InputKind:
 
 
 def installed_ops() -> dict[str, str]:
-    """The ops that other packages offer, each as `module:Class`."""
+    """Give the ops that other packages offer, each as `module:Class`."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry.value for entry in entry_points(group="tightrope.ops")}
@@ -89,7 +89,7 @@ def import_object(target: str, find: Callable[[str], Path]) -> Any:
 
 
 def op_class(op: Any, find: Callable[[str], Path]) -> type[Op]:
-    """The class that a node's `op` stands for. Raises ValueError if there is none."""
+    """Give the class that a node's `op` stands for. Raises ValueError if there is none."""
     found = op
     if isinstance(op, str) and op in built_in_names():
         found = _class_in(ops, op)

@@ -57,7 +57,7 @@ def tensor_file_type(path: str | os.PathLike[str]) -> TensorType:
 
 
 def tensor_file_bytes(path: str | os.PathLike[str]) -> int:
-    """The most memory that reading the tensor takes, judged from the header."""
+    """Give the most memory that reading the tensor takes, judged from the header."""
     with _opened(Path(path)) as (_, layout):
         # Text is held as it was stored and again as objects, at up to four bytes a character.
         return layout.type.nbytes + (5 * sum(map(len, layout.spans)) if layout.type.dtype == STRING else 0)
@@ -130,7 +130,7 @@ def _layout(file: BinaryIO, size: int, suffix: str) -> _Layout:
 
 
 def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The shape, whether the order is Fortran's, and the type. `numpy.load` would allocate whatever these claim."""
+    """Give the shape, whether the order is Fortran's, and the type. `numpy.load` would allocate what these claim."""
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         return read_header(file)

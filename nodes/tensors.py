@@ -50,7 +50,7 @@ def axis_or_last_long(axis: int | None, tensor: Array) -> int:
 
 
 def last_axes(tensor: TensorType, rank: int, wanted: str, port: str | None = None) -> Shape:
-    """The shape of one item's tensor, without any leading axes of 1."""
+    """Give the shape of one item's tensor, without any leading axes of 1."""
     shape = (None,) * rank if tensor.shape is None else tensor.shape
     if len(shape) < rank or any(dim not in (1, None) for dim in shape[:-rank]):
         raise Mismatch(f"needs {wanted}", port, instead=f"not {tensor}")
@@ -58,7 +58,7 @@ def last_axes(tensor: TensorType, rank: int, wanted: str, port: str | None = Non
 
 
 def float_name(dtype: str | None) -> str | None:
-    """The type of a fractional result: floats keep theirs, and integers give float32."""
+    """Give the type of a fractional result: floats keep theirs, and integers give float32."""
     return dtype if dtype is None or dtype.startswith("float") else "float32"
 
 
@@ -68,12 +68,12 @@ def as_float_result(result: Array, source: Array) -> Array:
 
 
 def working_dtype(dtype: Any) -> np.dtype[Any]:
-    """The type to compute in. Sums in float16 overflow and lose digits, so it is float32 at least."""
+    """Give the type to compute in. Sums in float16 overflow and lose digits, so it is float32 at least."""
     return np.dtype(np.float64 if dtype == "float64" else np.float32)
 
 
 def working_bytes(tensor: TensorType) -> int:
-    """The size of a copy of the tensor in `working_dtype`."""
+    """Give the size of a copy of the tensor in `working_dtype`."""
     return element_count(tensor) * working_dtype(tensor.dtype).itemsize
 
 
@@ -97,7 +97,7 @@ def refuse_nan(tensor: Array) -> None:
 
 
 def best_first(scores: Array, most: int) -> Array:
-    """The positions of the `most` highest floats in a vector. Of equal ones, the earlier comes first."""
+    """Give the positions of the `most` highest floats in a vector. Of equal ones, the earlier comes first."""
     if most >= len(scores):
         return np.argsort(-scores, kind="stable")
     contenders = np.flatnonzero(scores >= np.partition(scores, -most)[-most])

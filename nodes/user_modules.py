@@ -105,7 +105,7 @@ class _Folder:
         return importlib.import_module(f"{self._package}.{name}")
 
     def find(self, name: str) -> ModuleSpec | None:
-        """A top-level module or package in the folder, or in a folder below it that its code has put on sys.path."""
+        """Give a top-level module or package in the folder, or in one below it that its code has put on sys.path."""
         for entry in list(sys.path):
             path = Path(entry)
             is_below = path.is_absolute() and path.is_relative_to(self._path) and not _is_installed(path)
@@ -114,7 +114,7 @@ class _Folder:
         return _find(name, self._roots)
 
     def owns(self, name: str) -> bool:
-        """Whether `import name` means a module of the folder's."""
+        """Say whether `import name` means a module of the folder's."""
         if name not in self._is_own:
             self._is_own[name] = self._decide(name)
         return self._is_own[name]
@@ -154,7 +154,7 @@ class _Folder:
 
 
 def _is_installed(path: Path) -> bool:
-    """Whether this is a part of Python or of a library. A project's folder often has its environment in it."""
+    """Say whether this is a part of Python or of a library. A project's folder often has its environment in it."""
     return bool(_INSTALLED & set(path.parts)) or path.is_relative_to(Path(inspect.__file__).parent)
 
 
@@ -163,7 +163,7 @@ def _find(name: str, roots: Sequence[str]) -> ModuleSpec | None:
 
 
 def _imports_in(file: Path) -> Iterator[tuple[Path | None, str]]:
-    """Each dotted name that a file may import, with the folder that it is relative to, if it is."""
+    """Give each dotted name that a file may import, with the folder that it is relative to, if it is."""
     with suppress(OSError, SyntaxError, ValueError):  # Importing it reports that. It may also be a compiled module.
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
@@ -175,7 +175,7 @@ def _imports_in(file: Path) -> Iterator[tuple[Path | None, str]]:
 
 
 def _files_of(name: str, roots: Sequence[str]) -> Iterator[Path]:
-    """The file of each package on the way to a dotted name, and its own, as far as they are found."""
+    """Give the file of each package on the way to a dotted name, and its own, as far as they are found."""
     for part in name.split("."):
         spec = _find(part, roots)
         if spec is None:

@@ -136,7 +136,7 @@ def _generative_source(name: str, spec: ModelSpec, folder: Path, find: Finder) -
 
 
 def _op_nodes(document: Document, nodes: Mapping[str, NodeSpec], block: KeyPath) -> Iterator[tuple[KeyPath, NodeSpec]]:
-    """Each node that names an op, with its key path, at any depth."""
+    """Give each node that names an op, with its key path, at any depth."""
     for name, node in nodes.items():
         path = (*block, "nodes", name)
         if path in document.broken or path in document.includes:
@@ -154,7 +154,7 @@ def _read_state_file(initial: InitialFile, require_room: RequireRoom, find: Find
 
 
 def _make_op(node: NodeSpec, find: Finder) -> Op:
-    """The op that a node names, with its parameters. This imports the op's file."""
+    """Give the op that a node names, with its parameters. This imports the op's file."""
     if isinstance(node.op, Op):
         if node.parameters:
             key = next(iter(node.parameters))
@@ -178,7 +178,7 @@ def _bind(request: BindRequest, require_room: RequireRoom, find: Finder) -> Op:
 
 
 def documents_in(document: Document) -> Iterator[Document]:
-    """The document, and all that it includes at any depth."""
+    """Give the document, and all that it includes at any depth."""
     yield document
     for included in document.includes.values():
         yield from documents_in(included)
@@ -200,7 +200,7 @@ def refresh(document: Document) -> None:
 
 
 def signature(model: Any) -> Signature:
-    """A model's `inputs` and `outputs`, each with `dtype`, `shape` and `nbytes`, and its `weight_bytes`.
+    """Give a model's `inputs` and `outputs`, each with `dtype`, `shape` and `nbytes`, and its `weight_bytes`.
 
     `model` is whatever may stand under `models` in a pipeline. No weights are read.
     """

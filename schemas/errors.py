@@ -79,12 +79,12 @@ class Busy(TightropeError):
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known name that `word` is most likely a misspelling of, if any is close."""
+    """Give the known name that `word` is most likely a misspelling of, if any is close."""
     return next(iter(difflib.get_close_matches(word, sorted(known), n=1)), None)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown name: the nearest known one, or else the choices."""
+    """Give the end of a sentence about an unknown name: the nearest known one, or else the choices."""
     choices = sorted(known)
     if near := nearest(word, choices):
         return f"; did you mean {near!r}?"

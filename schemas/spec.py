@@ -49,7 +49,7 @@ def _check_axis(axis: int | str | tuple[int, ...]) -> int | str | tuple[int, ...
 
 
 def sizes_of(axis: int | str | tuple[int, ...]) -> range | tuple[int, ...]:
-    """The sizes that an entry of `shapes` allows, in rising order."""
+    """Give the sizes that an entry of `shapes` allows, in rising order."""
     if isinstance(axis, str):
         bounds = re.fullmatch(r"\s*(\d+)\s*\.\.\s*(\d+)\s*", axis)
         return range(int(bounds[1]), int(bounds[2]) + 1) if bounds else ()
@@ -110,7 +110,7 @@ class InputSpec(_Spec):
 
 
 def is_model_data(source: Any) -> bool:
-    """Whether a model's short form is the model itself, and not its path."""
+    """Say whether a model's short form is the model itself, and not its path."""
     return isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "SerializeToString")
 
 

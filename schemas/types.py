@@ -61,7 +61,7 @@ class TensorType(Type):
         return self.dtype is not None and self.shape is not None and None not in self.shape
 
     def agrees_with(self, other: TensorType) -> bool:
-        """Whether some array could be of both types."""
+        """Say whether some array could be of both types."""
         if self.dtype and other.dtype and self.dtype != other.dtype:
             return False
         if self.shape is None or other.shape is None:
@@ -77,7 +77,7 @@ class TensorType(Type):
 
 
 def plain_shape(tensor: TensorType) -> tuple[int, ...]:
-    """The tensor's shape, with 1 for an axis that varies."""
+    """Give the tensor's shape, with 1 for an axis that varies."""
     return tuple(1 if dim is None else dim for dim in tensor.shape or ())
 
 
@@ -195,7 +195,7 @@ def _common_size(first: Dim, second: Dim) -> Dim:
 
 
 def either(first: Type, second: Type) -> Type:
-    """What is known of a value that has one of two types."""
+    """Give what is known of a value that has one of two types."""
     if first == second:
         return first
     if isinstance(first, TensorType) and isinstance(second, TensorType):

@@ -57,7 +57,7 @@ class _Mistake:
 
 
 def problems_from(error: ValidationError, model: type[BaseModel], path: KeyPath = ()) -> list[Problem]:
-    """One problem for each mistake made in validating `model`, whose own place in the pipeline is `path`."""
+    """Give one problem for each mistake made in validating `model`, whose own place in the pipeline is `path`."""
     errors = error.errors(include_url=False)
     following: dict[_Location, dict[str | int, None]] = {}
     for details in errors:
@@ -69,12 +69,12 @@ def problems_from(error: ValidationError, model: type[BaseModel], path: KeyPath 
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:
-    """A model's keys, as a file spells them."""
+    """Give a model's keys, as a file spells them."""
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def show(value: Any) -> str:
-    """A short form of a value, in YAML's words."""
+    """Give a short form of a value, in YAML's words."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     shortener = reprlib.Repr()
@@ -159,7 +159,7 @@ def _follow(
 
 
 def _members(annotation: Any) -> list[Any]:
-    """What a value may be, apart from null. An annotated union inside another stays one member, as in pydantic."""
+    """Give what a value may be, apart from null. An annotated union inside another stays one member, as in pydantic."""
     while get_origin(annotation) is Annotated:
         annotation = get_args(annotation)[0]
     if get_origin(annotation) not in (Union, UnionType):

@@ -53,11 +53,11 @@ class Frame(Typed):
 
     @classmethod
     def of_original(cls, height: int, width: int) -> Frame:
-        """The frame of an upright photo that has not been changed."""
+        """Give the frame of an upright photo that has not been changed."""
         return cls(height, width, height, width, np.eye(3))
 
     def then(self, height: int, width: int, to_previous: Array) -> Frame:
-        """The frame of a new image, given the matrix from its coordinates to this one's."""
+        """Give the frame of a new image, given the matrix from its coordinates to this one's."""
         return Frame(height, width, self.original_height, self.original_width, self.to_original @ to_previous)
 
     def locate(self, points: Array) -> Array:
@@ -195,7 +195,7 @@ def dtype_name(array: Array) -> str:
 
 
 def type_of(value: Any) -> Type:
-    """The exact type of a value. A list's elements are taken to be like its first."""
+    """Give the exact type of a value. A list's elements are taken to be like its first."""
     if isinstance(value, np.ndarray):
         return TensorType(dtype_name(value), value.shape)
     if isinstance(value, Typed):
@@ -212,7 +212,7 @@ def type_of(value: Any) -> Type:
 
 
 def size_of(value: Any) -> int:
-    """The bytes that a value keeps alive."""
+    """Give the bytes that a value keeps alive."""
     if isinstance(value, np.ndarray):
         return value.nbytes + sum(map(sys.getsizeof, value.flat)) if value.dtype.hasobject else value.nbytes
     if isinstance(value, Typed):

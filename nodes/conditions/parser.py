@@ -80,7 +80,7 @@ class _Parser:
         return None
 
     def since(self, start: int) -> str:
-        """The text from `start` up to the next token."""
+        """Give the text from `start` up to the next token."""
         return self.text[start : self.next.start].strip()
 
     def unexpected(self, wanted: str) -> ValueError:

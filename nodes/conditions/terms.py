@@ -28,7 +28,7 @@ class Term:
     source: str  # As written, for messages.
 
     def type(self, types: Sequence[Type]) -> Type:
-        """The term's type. Raises ValueError if it can never be computed."""
+        """Give the term's type. Raises ValueError if it can never be computed."""
         raise NotImplementedError
 
     def value(self, values: Sequence[Any]) -> Any:
@@ -212,7 +212,7 @@ def _not_one_number(tensor: Type, source: str) -> str:
 
 
 def _scalar_type(given: Type, source: str) -> Type:
-    """The type that `_scalar` gives. Raises ValueError for a tensor with several elements."""
+    """Give the type that `_scalar` gives. Raises ValueError for a tensor with several elements."""
     if not isinstance(given, TensorType):
         return given
     if any(dim not in (1, None) for dim in given.shape or ()):

@@ -191,7 +191,7 @@ def as_table(tensor: Array) -> Array:
 
 
 def _grid(count: int, frame: Frame | None) -> tuple[Array, Array]:
-    """Each row's cell [x, y] and its stride. With no frame, the model's input is taken to be square."""
+    """Give each row's cell [x, y] and its stride. With no frame, the model's input is taken to be square."""
     side = 32 * math.isqrt(count // 21)  # A cell of stride 32 holds 4 of stride 16 and 16 of stride 8.
     height, width = (frame.height, frame.width) if frame else (side, side)
     shapes = [(math.ceil(height / stride), math.ceil(width / stride)) for stride in _STRIDES]

@@ -18,17 +18,17 @@ def from_centres(centres: Array, sizes: Array) -> Array:
 
 
 def quads_of(boxes: Array) -> Array:
-    """The four corners of each box."""
+    """Give the four corners of each box."""
     return boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
 
 
 def boxes_of(quads: Array) -> Array:
-    """The upright box around each quad."""
+    """Give the upright box around each quad."""
     return np.concatenate((quads.min(axis=1), quads.max(axis=1)), axis=1)
 
 
 def on_original(points: Array, frame: Frame | None) -> Array:
-    """Points in the original's pixels, moved onto its edge where they lie outside."""
+    """Give points in the original's pixels, moved onto its edge where they lie outside."""
     return points if frame is None else frame.locate(points).clip(0, (frame.original_width, frame.original_height))
 
 
@@ -38,7 +38,7 @@ def has_area(boxes: Array) -> Array:
 
 
 def suppress(boxes: Array, classes: Array, iou: float, most: int) -> Array:
-    """Of boxes in order of merit, the first `most` that overlap no kept one of their class by more than `iou`.
+    """Keep the first `most` boxes, in order of merit, that overlap no kept one of their class by more than `iou`.
 
     The work is one pass over the boxes for each one kept; no table of pairs is built.
     """

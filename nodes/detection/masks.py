@@ -10,7 +10,7 @@ from tightrope.schemas.values import Array, Frame, Mask
 
 
 def mask_bytes(box: Array) -> int:
-    """The size of the mask of an object with this box."""
+    """Give the size of the mask of an object with this box."""
     left, top, right, bottom = _pixels_in(box)
     return MaskType(bottom - top, right - left).nbytes
 

@@ -11,7 +11,7 @@ _TINY = 1e-12
 
 
 def turned_quads(boxes: Array, angles: Array) -> Array:
-    """The four corners of each box, clockwise from the one that was its top left."""
+    """Give the four corners of each box, clockwise from the one that was its top left."""
     centres = (boxes[:, None, :2] + boxes[:, None, 2:]) / 2
     across, down = np.moveaxis(quads_of(boxes) - centres, -1, 0)
     cos, sin = np.cos(angles)[:, None], np.sin(angles)[:, None]
@@ -20,7 +20,7 @@ def turned_quads(boxes: Array, angles: Array) -> Array:
 
 
 def suppress_rotated(boxes: Array, angles: Array, classes: Array, iou: float, most: int) -> Array:
-    """Of boxes in order of merit, the first `most` that overlap no better one of their class by more than `iou`.
+    """Keep the first `most` boxes, best first, that overlap no better one of their class by more than `iou`.
 
     A box that is dropped still drops others, as in the "Fast NMS" that these detectors are scored with.
     """
@@ -36,7 +36,7 @@ def suppress_rotated(boxes: Array, angles: Array, classes: Array, iou: float, mo
 
 
 def _as_gaussians(boxes: Array, angles: Array) -> Array:
-    """The mean x and y, and the covariances xx, yy and xy, of the points in each box, as five rows."""
+    """Give the mean x and y, and the covariances xx, yy and xy, of the points in each box, as five rows."""
     x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2).T
     along, athwart = ((boxes[:, 2:] - boxes[:, :2]) ** 2 / 12).T
     cos, sin = np.cos(angles), np.sin(angles)
@@ -45,7 +45,7 @@ def _as_gaussians(boxes: Array, angles: Array) -> Array:
 
 
 def _probiou(first: Array, second: Array) -> Array:
-    """One minus the Hellinger distance between Gaussians: ProbIoU, from Llerena et al. (arXiv:2106.06072)."""
+    """Give one minus the Hellinger distance between Gaussians: ProbIoU, from Llerena et al. (arXiv:2106.06072)."""
 
     def determinant(gaussians: Array) -> Array:
         xx, yy, xy = gaussians[2:]

@@ -84,7 +84,7 @@ class _WithTask(Format):
         return found if prototypes is None else replace(found, mask_weights=extras, prototypes=prototypes)
 
     def _named_extras(self, count: Dim) -> str:
-        """The end of the sum that an error gives for the table's width."""
+        """Give the end of the sum that an error gives for the table's width."""
         names = {"segment": f"{count or 'the'} mask weights", "pose": f"{count} for keypoints", "obb": "an angle"}
         return f" + {names[self.task]}" if self.task in names else ""
 

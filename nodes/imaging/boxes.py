@@ -11,7 +11,7 @@ _VERSION_BYTES = 4  # A "full box" starts with a version and flags.
 
 
 def boxes_in(file: BinaryIO, span: range) -> Iterator[tuple[bytes, range]]:
-    """Each box's type, and where its content lies. In a file that is cut off, the last runs past the end of `span`."""
+    """Give each box's type, and where its content lies. In a cut-off file, the last runs past the end of `span`."""
     position = span.start
     while position + 8 <= span.stop:
         file.seek(position)
@@ -28,7 +28,7 @@ def _first(file: BinaryIO, span: range, wanted: bytes) -> range:
 
 
 def primary_properties(file: BinaryIO) -> list[tuple[bytes, range]]:
-    """The property boxes of a HEIC or AVIF file's main picture. Its thumbnails and gain maps have others."""
+    """Give the property boxes of a HEIC or AVIF file's main picture. Its thumbnails and gain maps have others."""
     meta = _first(file, range(file.seek(0, io.SEEK_END)), b"meta")[_VERSION_BYTES:]
     primary, all_properties = _first(file, meta, b"pitm"), _first(file, meta, b"iprp")
     associations = _first(file, all_properties, b"ipma")

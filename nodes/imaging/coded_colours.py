@@ -55,7 +55,7 @@ def _from_pq(signal: Array) -> Array:
 
 
 def _from_hlg(signal: Array) -> Array:
-    """The light in the scene, from 0 to 1. What a screen makes of it depends on all three channels."""
+    """Give the light in the scene, from 0 to 1. What a screen makes of it depends on all three channels."""
     return np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
 
 
@@ -80,7 +80,7 @@ class CodedColours:
 
     @classmethod
     def from_numbers(cls, primaries: int, transfer: int) -> CodedColours:
-        """The space that a viewer takes these numbers for. What they leave unspecified is as in sRGB."""
+        """Give the space that a viewer takes these numbers for. What they leave unspecified is as in sRGB."""
         is_like_srgb = transfer in _UNSPECIFIED or transfer in _CAMERA_CURVES
         return cls(_BT709 if primaries in _UNSPECIFIED else primaries, _SRGB if is_like_srgb else transfer)
 
@@ -116,7 +116,7 @@ ADOBE_RGB = CodedColours(_ADOBE, _ADOBE)
 
 
 def _mix(weights: Array, channels: Array) -> Array:
-    """A weighted sum of three channels. A matrix product would start the BLAS library, with buffers of its own."""
+    """Give a weighted sum of three channels. A matrix product would start the BLAS library, with buffers of its own."""
     mixed: Array = weights[0] * channels[0] + weights[1] * channels[1] + weights[2] * channels[2]
     return mixed
 
@@ -141,6 +141,6 @@ def _linear_levels(transfer: int) -> Array:
 
 @cache
 def _srgb_levels() -> Array:
-    """The 8-bit sRGB level that is nearest to each level of linear light."""
+    """Give the 8-bit sRGB level that is nearest to each level of linear light."""
     halfway = _from_srgb((np.arange(255) + 0.5) / 255)
     return np.searchsorted(halfway, np.linspace(0, 1, _LINEAR_LEVELS)).astype(np.uint8)

@@ -41,7 +41,7 @@ class Conversion(NamedTuple):
 
 
 def profile_bytes(length: int, mode: str) -> int:
-    """What converting from an ICC profile of this length holds: copies of it, and the tables that are made from it."""
+    """Give what converting from an ICC profile of this length holds: copies of it, and the tables made from it."""
     is_small = length <= _SMALL_PROFILE_BYTES and mode != "CMYK"
     return 0 if not length or is_small else 3 * MiB + 8 * length
 
@@ -69,7 +69,7 @@ def _numbers_in_profile(profile: bytes) -> CodedColours | None:
 
 
 def numbers_in_boxes(file: BinaryIO) -> CodedColours | None:
-    """The `nclx` numbers of a HEIC or AVIF file's main picture."""
+    """Give the `nclx` numbers of a HEIC or AVIF file's main picture."""
     for kind, content in primary_properties(file):
         file.seek(content.start)
         if kind == b"colr" and file.read(4) == b"nclx":
@@ -78,7 +78,7 @@ def numbers_in_boxes(file: BinaryIO) -> CodedColours | None:
 
 
 def numbers_in_png(file: BinaryIO) -> CodedColours | None:
-    """The numbers in a PNG's `cICP` chunk, which Pillow passes over."""
+    """Give the numbers in a PNG's `cICP` chunk, which Pillow passes over."""
     file.seek(8)
     while len(head := file.read(8)) == 8 and head[4:] != b"IDAT":
         if head[4:] == b"cICP":
@@ -102,7 +102,7 @@ def numbers_in_exif(picture: Picture) -> CodedColours | None:
 
 
 def conversion_from(space: ColourSpace | None, mode: str, name: str) -> Conversion | None:
-    """How to make sRGB of pixels in `mode` and `space`, or None if they need nothing. `name` is for a warning."""
+    """Say how to make sRGB of pixels in `mode` and `space`, or None if they need nothing. `name` is for a warning."""
     if space is None or space == SRGB:
         return None
     if isinstance(space, CodedColours):
@@ -153,7 +153,7 @@ _from_small_profile = lru_cache(maxsize=2)(_from_profile)
 
 
 def _chart(mode: str) -> Picture:
-    """A row of every grey, or of colours from all over the RGB cube."""
+    """Give a row of every grey, or of colours from all over the RGB cube."""
     if mode == "L":
         return pillow.frombytes("L", (256, 1), bytes(range(256)))
     levels = (0, 16, 64, 128, 192, 255)

@@ -36,7 +36,7 @@ class Container(NamedTuple):
 
 
 def _has_data(file: BinaryIO, span: range) -> bool:
-    """Whether this part of a file is more than the zeros that a recorder reserved and never filled."""
+    """Say whether this part of a file is more than the zeros that a recorder reserved and never filled."""
     file.seek(span.start)
     for start in span[::_PIECE_BYTES]:
         piece = file.read(min(_PIECE_BYTES, span.stop - start))
@@ -76,7 +76,7 @@ def _has_gap_avi(file: BinaryIO, length: int) -> bool:
 
 
 def _matroska_element(file: BinaryIO) -> tuple[int, int | None] | None:
-    """The id and the size at the file's position, or None if no element starts there. A live recording has no sizes."""
+    """Give the id and size of the element at the file's position, or None. A live recording has no sizes."""
     numbers = []
     for longest in (4, 8):
         first = file.read(1)
@@ -174,7 +174,7 @@ MOTION_JPEG = Container(rb"\xff\xd8\xff")
 
 
 def identify(file: BinaryIO, *more: Container) -> Container | None:
-    """The container that a file starts like, among the known ones and `more`."""
+    """Give the container that a file starts like, among the known ones and `more`."""
     file.seek(0)
     start = file.read(_START_BYTES)
     matching = (known for known in (*_CONTAINERS.values(), *more) if re.match(known.signature, start, re.DOTALL))

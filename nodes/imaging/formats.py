@@ -80,7 +80,7 @@ def _decoded(picture: Picture, numbers: CodedColours | None) -> Decoded:
 
 
 def decoder_bytes(photo: PhotoType, height: int, width: int, reduction: int = 1) -> int:
-    """The most that `load` holds for a photo of this size, the picture that it gives included."""
+    """Give the most that `load` holds for a photo of this size, the picture that it gives included."""
     if photo.format == "PIXELS":
         return photo.extra_bytes
     known = FORMATS[photo.format]
@@ -110,7 +110,7 @@ def load(file: BinaryIO, photo: PhotoType, reduction: int = 1) -> Decoded:
 
 
 def _part_of(file: BinaryIO, picture: Picture) -> str:
-    """What the first picture is called, if the file has others. A JPEG's others are only versions of the first."""
+    """Give what the first picture is called, if the file has others. A JPEG's others are only versions of the first."""
     if picture.format == "TIFF":
         return "page" if tiff.has_more_pages(file) else ""
     if picture.format == "GIF":

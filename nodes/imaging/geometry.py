@@ -13,17 +13,17 @@ WARP_BYTES = 1 << 20
 
 
 def shift(x: float, y: float) -> Array:
-    """The 3x3 matrix that moves points by x and y."""
+    """Give the 3x3 matrix that moves points by x and y."""
     return np.array([[1.0, 0, x], [0, 1, y], [0, 0, 1]])
 
 
 def corners(left: float, top: float, right: float, bottom: float) -> Array:
-    """A box's corners, clockwise from the top left."""
+    """Give a box's corners, clockwise from the top left."""
     return np.array([[left, top], [right, top], [right, bottom], [left, bottom]], np.float64)
 
 
 def cut(image: Image, left: int, top: int, right: int, bottom: int, quarters: int = 0) -> Image:
-    """A box of the image, turned anticlockwise by that many quarters."""
+    """Give a box of the image, turned anticlockwise by that many quarters."""
     height, width = bottom - top, right - left
     frame = image.frame.then(height, width, shift(left, top))
     for _ in range(quarters % 4):
@@ -36,7 +36,7 @@ def cut(image: Image, left: int, top: int, right: int, bottom: int, quarters: in
 def warp(
     image: Image, height: int, width: int, to_source: Array, *, fill: tuple[int, int, int] | None, cubic: bool = False
 ) -> Image:
-    """A new image whose points `to_source` maps into the old. Outside it is `fill`, or else the nearest edge."""
+    """Give a new image whose points `to_source` maps into the old. Outside it is `fill`, or else the nearest edge."""
     import cv2
 
     # OpenCV puts whole coordinates at pixels' centres, and frames put them at their corners.

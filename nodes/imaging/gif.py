@@ -11,7 +11,7 @@ _FRAME, _EXTENSION, _END = b",", b"!", b";"
 
 
 def frame_extents(file: BinaryIO) -> Iterator[tuple[int, int]]:
-    """For each frame, the height and width of a canvas that holds it."""
+    """Give, for each frame, the height and width of a canvas that holds it."""
     file.seek(6)
     width, height, flags = struct.unpack("<HHB2x", file.read(7))
     _skip_palette(file, flags)

@@ -50,7 +50,7 @@ def describe_file(file: BinaryIO) -> tuple[PhotoType, int]:
 
 
 def describe_picture(picture: Picture) -> tuple[PhotoType, int]:
-    """The type and EXIF orientation of a caller's PIL image, which may not have been loaded yet."""
+    """Give the type and EXIF orientation of a caller's PIL image, which may not have been loaded yet."""
     with CALLERS_FILE:
         return _describe_unloaded(picture) if getattr(picture, "fp", None) else _describe_loaded(picture)
 
@@ -136,7 +136,7 @@ def _with_scans(header: PhotoType, jpeg: Any) -> PhotoType:
 
 
 def _buffer_bytes(picture: Any) -> int:
-    """The buffers that only some files of a format need."""
+    """Give the buffers that only some files of a format need."""
     pixels: int = picture.height * picture.width
     codec = picture.tile[0].codec_name if picture.tile else ""
     if picture.format == "PNG":
@@ -162,7 +162,7 @@ def _buffer_bytes(picture: Any) -> int:
 
 
 def _plane_bytes(pixels: int, samples: float, is_deep: bool) -> int:
-    """What a video codec holds for one still: its planes, a working copy, and tables for its blocks."""
+    """Give what a video codec holds for one still: its planes, a working copy, and tables for its blocks."""
     return math.ceil(2.6 * pixels * samples * (2 if is_deep else 1))
 
 

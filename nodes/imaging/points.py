@@ -25,7 +25,7 @@ def expect_coordinates(given: Type, port: str, fields: tuple[str, ...], forms: s
 
 
 def coordinates(value: object, port: str, fields: tuple[str, ...], counts: tuple[int, ...], forms: str) -> Array:
-    """Points [count, 2], from a value that holds them or from the first of its `fields` that is set."""
+    """Give points [count, 2], from a value that holds them or from the first of its `fields` that is set."""
     if isinstance(value, Mapping):
         value = next((value[name] for name in fields if value.get(name) is not None), None)
     try:

@@ -15,14 +15,14 @@ _TILE_SIDE = 128
 
 
 def frame_of_map(height: int, width: int, frame: Frame | None) -> Frame:
-    """The frame of a map that shows the same view as the model's input. With no input, it is its own original."""
+    """Give the frame of a map that shows the same view as the model's input. With no input, it is its own original."""
     if frame is None:
         return Frame.of_original(height, width)
     return frame.then(height, width, np.diag([frame.width / width, frame.height / height, 1]))
 
 
 def covered_box(frame: Frame) -> tuple[int, int, int, int]:
-    """The left, top, right and bottom of the part of the original that a frame shows."""
+    """Give the left, top, right and bottom of the part of the original that a frame shows."""
     points = frame.locate(corners(0, 0, frame.width, frame.height))
     points = points.round(6).clip(0, (frame.original_width, frame.original_height))
     (left, top), (right, bottom) = np.floor(points.min(axis=0)), np.ceil(points.max(axis=0))

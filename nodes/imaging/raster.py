@@ -32,7 +32,7 @@ REVERSED_X, REVERSED_Y = (2, 3, 6, 7), (3, 4, 7, 8)
 
 
 def reading_bytes(height: int, width: int) -> int:
-    """The most that the copies of one strip take while an area of this size is read."""
+    """Give the most that the copies of one strip take while an area of this size is read."""
     return 24 * strip_pixels(height, width) + 16 * width
 
 
@@ -58,7 +58,7 @@ class Raster:
         return (width, height) if self.orientation > 4 else (height, width)
 
     def read(self, left: int, top: int, right: int, bottom: int) -> Picture:
-        """The pixels in a box of the upright picture, as RGB."""
+        """Give the pixels in a box of the upright picture, as RGB."""
         piece = self._piece(left, top, right, bottom)
         if piece.mode == "RGBA":
             ground = pillow.new("RGB", piece.size, self.background)
@@ -67,7 +67,7 @@ class Raster:
         return piece if self.orientation == 1 else piece.transpose(_TO_UPRIGHT[self.orientation])
 
     def pixels(self) -> Array:
-        """The whole upright picture, as a new RGB array."""
+        """Give the whole upright picture, as a new RGB array."""
         height, width = self.shape
         is_rgb_array = isinstance(self.stored, np.ndarray) and self.stored.shape[2:] == (3,)
         if is_rgb_array and self.orientation == 1 and self.conversion is None:
@@ -89,7 +89,7 @@ class Raster:
         return BLACK if (counts * np.arange(256)).sum() > 128 * counts.sum() else WHITE
 
     def _piece(self, left: int, top: int, right: int, bottom: int) -> Picture:
-        """An upright box's pixels as RGB or RGBA, still in the stored orientation."""
+        """Give an upright box's pixels as RGB or RGBA, still in the stored orientation."""
         height, width = self.shape
         if self.orientation in REVERSED_X:
             left, right = width - right, width - left

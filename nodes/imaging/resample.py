@@ -50,13 +50,13 @@ class Sampling(NamedTuple):
         return (self.stop - self.start) / self.length
 
     def part(self, first: int, last: int) -> Sampling:
-        """The same for only the new pixels from `first` up to `last`."""
+        """Give the same for only the new pixels from `first` up to `last`."""
         if last - first == self.length:
             return self
         return Sampling(last - first, self.start + first * self.step, min(self.start + last * self.step, self.stop))
 
     def reach(self, radius: float, limit: int) -> tuple[int, int]:
-        """The source pixels that a filter reads."""
+        """Give the source pixels that a filter reads."""
         margin = radius * max(self.step, 1)
         return max(math.floor(self.start - margin), 0), min(math.ceil(self.stop + margin), limit)
 
@@ -76,7 +76,7 @@ class Viewport(NamedTuple):
         return cls(Sampling(height, 0, source[0]), Sampling(width, 0, source[1]), height_first)
 
     def part(self, left: int, top: int, right: int, bottom: int) -> Viewport:
-        """The same for only a box of the new image."""
+        """Give the same for only a box of the new image."""
         return Viewport(self.rows.part(top, bottom), self.columns.part(left, right), self.height_first)
 
     @property
@@ -84,7 +84,7 @@ class Viewport(NamedTuple):
         return self.rows.length, self.columns.length
 
     def frame(self, source: Frame) -> Frame:
-        """The new image's frame, given the source's."""
+        """Give the new image's frame, given the source's."""
         rows, columns = self.rows, self.columns
         return source.then(
             *self.shape, np.array([[columns.step, 0, columns.start], [0, rows.step, rows.start], [0, 0, 1]])
@@ -120,7 +120,7 @@ class Resampler(Op):
         return out
 
     def strips(self, source: Raster, viewport: Viewport) -> Iterator[tuple[int, Array]]:
-        """The antialiased result a few rows at a time, each with the number of its first."""
+        """Give the antialiased result a few rows at a time, each with the number of its first."""
         height, width = viewport.shape
         for top, bottom in spans(0, height, self._band_rows(viewport)):
             band = _resample_band(source, viewport.part(0, top, width, bottom), _KERNELS[self.filter])
@@ -129,7 +129,7 @@ class Resampler(Op):
             del band  # Before the next is made.
 
     def resampling_bytes(self, source: tuple[int, int], viewport: Viewport) -> int:
-        """The most that `resample` allocates besides its result."""
+        """Give the most that `resample` allocates besides its result."""
         height, width = viewport.shape
         if not self.antialias:  # Tables along each axis, and a few rows for each thread.
             return WARP_BYTES + 64 * (height + sum(source)) + 1024 * width
@@ -169,7 +169,7 @@ def _resample_plainly(pixels: Array, viewport: Viewport, kernel: _Kernel, out: A
 
 
 def _resample_band(source: Raster, viewport: Viewport, kernel: _Kernel) -> Picture:
-    """Pillow's two passes, with the first done a strip at a time."""
+    """Run Pillow's two passes, the first of them a strip at a time."""
     rows, columns, height_first = viewport
     height, width = viewport.shape
     top, bottom = rows.reach(kernel.radius, source.shape[0])

@@ -9,12 +9,12 @@ _FEWEST_ROWS = 32  # Each strip has a set-up cost that grows with its width.
 
 
 def strip_rows(width: int) -> int:
-    """The number of rows in a strip of this width."""
+    """Give the number of rows in a strip of this width."""
     return max(_FEWEST_ROWS, _STRIP_PIXELS // width)
 
 
 def strip_pixels(height: int, width: int) -> int:
-    """The number of pixels in the largest strip of an area of this size."""
+    """Give the number of pixels in the largest strip of an area of this size."""
     return min(height, strip_rows(width)) * width
 
 

@@ -21,7 +21,7 @@ Directory = Mapping[int, Any]
 
 
 def _directories(file: BinaryIO, offset: int | None = None) -> Iterator[Directory]:
-    """The chain of directories that starts at `offset`, or else the file's main one."""
+    """Give the chain of directories that starts at `offset`, or else the file's main one."""
     file.seek(0)
     header = file.read(16)
     header = header if header[2] == 43 else header[:8]  # BigTIFF's is longer.
@@ -62,11 +62,11 @@ def require_picture(file: BinaryIO) -> None:
 
 
 def has_more_pages(file: BinaryIO) -> bool:
-    """Whether a second page follows. Thumbnails, masks and the levels of a pyramid are not pages."""
+    """Say whether a second page follows. Thumbnails, masks and the levels of a pyramid are not pages."""
     return any(map(_is_page, islice(_directories(file), 1, _MOST_DIRECTORIES)))
 
 
 def deep_grey_levels(tags: Directory) -> tuple[int, int]:
-    """The stored values of black and of white, in a grey picture that Pillow gives as 16 bits."""
+    """Give the stored values of black and of white, in a grey picture that Pillow gives as 16 bits."""
     brightest = (1 << max(_as_tuple(tags.get(Tag.BitsPerSample, 16)))) - 1
     return (brightest, 0) if tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO else (0, brightest)

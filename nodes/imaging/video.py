@@ -58,7 +58,7 @@ class VideoFrame:
 
 
 def is_video(path: str | os.PathLike[str]) -> bool:
-    """Whether the file is named like a video, or starts like one."""
+    """Say whether the file is named like a video, or starts like one."""
     name = os.fspath(path).lower()
     if name.endswith(_SUFFIXES):
         return True
@@ -72,7 +72,7 @@ def is_video(path: str | os.PathLike[str]) -> bool:
 
 
 def frames(path: str | os.PathLike[str], every: int = 1) -> Iterator[VideoFrame]:
-    """Frames 0, `every`, 2 * `every` ... Raises InputError for a file that is unreadable or cut off.
+    """Give frames 0, `every`, 2 * `every` ... Raises InputError for a file that is unreadable or cut off.
 
     Where a video is damaged, all the frames that can be decoded come first, and then an InputError that says so.
     """
@@ -117,7 +117,7 @@ def _grab(capture: cv2.VideoCapture, frames_left: int) -> int | None:
 
 
 def decoder_bytes(path: str | os.PathLike[str]) -> int:
-    """The most that reading this video adds to a process that has imported cv2, with the frame being handed out."""
+    """Give the most that reading this video adds to a process that has imported cv2, with the frame handed out."""
     stated = format_of_file(path)
     return stated.frame_store_bytes + _CODE_BYTES + _INDEX_BYTES_A_FRAME * stated.frame_count
 
@@ -142,7 +142,7 @@ def format_of(capture: cv2.VideoCapture) -> VideoFormat:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[cv2.VideoCapture, Callable[[], bool]]]:
-    """The video's decoder, and a function that tells whether its container has a gap."""
+    """Give the video's decoder, and a function that tells whether its container has a gap."""
     import cv2
 
     name = os.fspath(path)
@@ -174,7 +174,7 @@ def _whole_container(file: BinaryIO, length: int, name: str) -> containers.Conta
 
 
 def _name_for_opencv(path: str | os.PathLike[str], file: BinaryIO) -> str:
-    """A path to the open file that is valid UTF-8. OpenCV crashes on any other."""
+    """Give a path to the open file that is valid UTF-8. OpenCV crashes on any other."""
     absolute = str(Path(path).absolute())  # This is never taken for a URL.
     is_utf8 = absolute.encode(errors="replace") == os.fsencode(absolute)
     return absolute if is_utf8 else f"/dev/fd/{file.fileno()}"

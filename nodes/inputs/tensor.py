@@ -39,7 +39,7 @@ class TensorInput(InputKind):
         return given == UNKNOWN or (isinstance(given, TensorType) and given.agrees_with(self.declared_type()))
 
     def read_only_on(self, device: str | None) -> TensorInput:
-        """The same input, which may also be given a tensor that is already on the device of all its readers."""
+        """Give the same input, which may also be given a tensor that is already on the device of all its readers."""
         return _DeviceTensorInput.model_construct(shape=self.shape, dtype=self.dtype, device=device)
 
     def peek(self, given: Any) -> Type:

@@ -49,7 +49,7 @@ class _Survey(NamedTuple):
 
 
 def read_labels(path: Path, require_room: RequireRoom = any_room) -> Names:
-    """The names in a label file. Raises ValueError, naming the file and what it holds instead."""
+    """Give the names in a label file. Raises ValueError, naming the file and what it holds instead."""
     with _blaming(path):
         # Names that are pasted from a web page have no-break spaces, which nobody would type in `classes`.
         return _packed(((index, name.replace("\xa0", " ")) for index, name in _entries(path, require_room)), path)
@@ -72,7 +72,7 @@ def _entries(path: Path, require_room: RequireRoom) -> Iterator[NameEntry]:
 
 
 def read_characters(path: Path, require_room: RequireRoom = any_room) -> Names:
-    """A recogniser's dictionary: a list in JSON or YAML, or else one character a line, whatever it looks like."""
+    """Give a recogniser's dictionary: a list in JSON or YAML, or else one character a line, whatever it looks like."""
     with _blaming(path):
         if path.suffix.lower() in (".json", ".yaml", ".yml"):
             return _packed(_entries(path, require_room), path)
@@ -86,7 +86,7 @@ def characters_on(lines: Iterable[str]) -> Names:
 
 
 def names_in_metadata(metadata: Mapping[str, str], require_room: RequireRoom = any_room) -> Names:
-    """The names that an exporter such as Ultralytics left in a model, or none."""
+    """Give the names that an exporter such as Ultralytics left in a model, or none."""
     text = metadata.get("names", "")
     for parser in (_JSON, _LITERAL):
         require_room(parser.value_bytes * (text.count(",") + text.count(":")), "the model's `names`")
@@ -135,7 +135,7 @@ def _packed_bytes(survey: _Survey) -> int:
 
 
 def _parsers_for(suffix: str, start: str) -> tuple[_Syntax, ...]:
-    """The parsers to try, or none for a file with a class on each line. Authors put any of these in a .txt."""
+    """Give the parsers to try, or none for a file with a class on each line. Authors put any of these in a .txt."""
     if suffix == ".json":
         return (_JSON,)
     if suffix in (".yaml", ".yml"):

@@ -55,7 +55,7 @@ class Labelled(Op):
         return self.labels if isinstance(self.labels, Names) else Names.of(())
 
     def names_of(self, classes: int) -> Sequence[str]:
-        """One name for each class, or none at all. Raises Mismatch if the pipeline gives another number of them."""
+        """Give one name for each class, or none. Raises Mismatch if the pipeline gives another number of them."""
         names = self.known_names
         if len(names) == classes:
             return names
@@ -75,5 +75,5 @@ class Labelled(Op):
 
 
 def label_of(index: int, names: Sequence[str]) -> str:
-    """A class's name, or else its index as text."""
+    """Give a class's name, or else its index as text."""
     return (names[index] if names else "") or str(index)

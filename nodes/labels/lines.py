@@ -44,7 +44,7 @@ INDEX_HEADINGS = (
 
 
 def heading(text: str) -> str:
-    """One spelling for "Class Name", "class_name" and "className"."""
+    """Give one spelling for "Class Name", "class_name" and "className"."""
     return re.sub(r"[\W_]", "", text).lower()
 
 
@@ -54,7 +54,7 @@ def is_index(text: str) -> bool:
 
 
 def entries_in_lines(raw_lines: Iterable[str], *, is_table: bool) -> Iterator[NameEntry]:
-    """The classes on these lines. `is_table` says that the file is named as CSV or TSV."""
+    """Give the classes on these lines. `is_table` says that the file is named as CSV or TSV."""
     lines: Iterator[str] = (line for line in raw_lines if not _COMMENT.match(line))
     first_lines = list(islice(lines, _SAMPLE_LINES))
     sample = [line.strip() for line in first_lines if line.strip()]
@@ -81,7 +81,7 @@ def entries_in_lines(raw_lines: Iterable[str], *, is_table: bool) -> Iterator[Na
 
 
 def _most(facts: Iterable[object]) -> bool:
-    """Whether more than half are true. Then the others are faults, and not a sign of some other layout."""
+    """Say whether more than half are true. Then the others are faults, and not a sign of some other layout."""
     truths = list(map(bool, facts))
     return 2 * sum(truths) > len(truths)
 
@@ -160,7 +160,7 @@ def _entries_in_table(lines: Iterable[str], sample: Sequence[str]) -> Iterator[N
 
 
 def _width(row: Sequence[str]) -> int:
-    """The number of cells, without the empty ones that a spreadsheet leaves at the end."""
+    """Give the number of cells, without the empty ones that a spreadsheet leaves at the end."""
     return max(column + 1 for column, cell in enumerate(row) if cell)
 
 
@@ -171,7 +171,7 @@ def _is_header(rows: Sequence[Sequence[str]]) -> bool:
 
 
 def _columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
-    """The column of indexes, if there is one, and the column of names."""
+    """Give the column of indexes, if there is one, and the column of names."""
     numbers, words, ids = [], [], []
     for column in range(max(map(len, rows))):
         cells = [row[column] for row in rows if column < len(row) and row[column]]

@@ -75,5 +75,5 @@ class Names(Sequence[str]):
         return Names(self._packed, array("I", filter(None, self._starts)), self.source)
 
     def after_background(self) -> Names:
-        """The same names for the classes from 1 up, with "background" as class 0."""
+        """Give the same names for the classes from 1 up, with "background" as class 0."""
         return Names(self._packed, array("I", [1]) + self._starts, self.source)

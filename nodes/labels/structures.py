@@ -40,7 +40,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_literal(text: str) -> Any:
-    """A list or a dict as Python prints it, perhaps assigned to a name. Nothing in it is run."""
+    """Give a list or a dict as Python prints it, perhaps assigned to a name. Nothing in it is run."""
     source = re.sub(rf"\A(\s*#.*\n)*\s*({ASSIGNMENT})?", "", text)
     try:
         with warnings.catch_warnings(action="ignore"):  # About backslashes, which Python keeps.
@@ -61,7 +61,7 @@ def parse_yaml(text: str) -> Any:
 
 
 def parse_label_map(text: str) -> list[dict[str, str]]:
-    """The fields of each `item { ... }` in a TensorFlow or Caffe label map. Those of keypoints are left out."""
+    """Give the fields of each `item { ... }` in a TensorFlow or Caffe label map. Those of keypoints are left out."""
     items: list[dict[str, str]] = []
     depth = 0
     for token in _PROTO_TOKEN.finditer(text):
@@ -88,7 +88,7 @@ def _proto_value(written: str) -> str:
 
 
 def entries_in_structure(parsed: Any) -> Iterator[NameEntry]:
-    """The classes in a list, in a mapping between indexes and names, or in a config that holds one of those."""
+    """Give the classes in a list, in a mapping between indexes and names, or in a config that holds one of those."""
     table = _under_known_key(parsed) or parsed
     if isinstance(table, list | tuple):
         return map(_list_entry, table)
@@ -106,7 +106,7 @@ def entries_in_structure(parsed: Any) -> Iterator[NameEntry]:
 
 
 def _under_known_key(config: Any) -> Any:
-    """The list or mapping under the best known key, looking at the outer keys first."""
+    """Give the list or mapping under the best known key, looking at the outer keys first."""
     level = [config]
     for _ in range(_DEEPEST_KEY):
         distinct = {id(value): value for value in level if isinstance(value, dict)}  # YAML's aliases repeat them.

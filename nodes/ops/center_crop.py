@@ -34,7 +34,7 @@ class CenterCrop(Op):
         return cut(image, *self.box(*image.pixels.shape[:2]))
 
     def box(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """The left, top, right and bottom of what is kept."""
+        """Give the left, top, right and bottom of what is kept."""
         rows, columns = sides(self.size)
         if rows > height or columns > width:
             raise InputError(f"cannot cut {rows}x{columns} from a {height}x{width} image; resize it first")

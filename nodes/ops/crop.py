@@ -70,7 +70,7 @@ class Crop(Op):
 
 
 def _clip(box: Array, frame: Frame) -> tuple[int, int, int, int]:
-    """The whole pixels of the image that a box of the original covers."""
+    """Give the whole pixels of the image that a box of the original covers."""
     low, high = box.clip(0, (frame.original_width, frame.original_height))
     if (low < high).all():
         found = frame.find(corners(*low, *high)).clip(0, (frame.width, frame.height))
@@ -82,7 +82,7 @@ def _clip(box: Array, frame: Frame) -> tuple[int, int, int, int]:
 
 
 def _whole(start: float, stop: float) -> tuple[int, int]:
-    """The nearest whole pixels; a sliver gets the one that it lies in."""
+    """Give the nearest whole pixels; a sliver gets the one that it lies in."""
     middle = math.floor((start + stop) / 2)
     return (round(start), round(stop)) if round(start) < round(stop) else (middle, middle + 1)
 
@@ -106,7 +106,7 @@ def _edges(quad: Array) -> Array:
 
 
 def _bends(quad: Array) -> Array:
-    """How the outline turns at each corner. They add up to four times the area, and have one sign if it is convex."""
+    """Say how the outline turns at each corner. The turns add up to four times the area, with one sign if convex."""
     x, y = _edges(quad).T
     bends: Array = x * y[[1, 2, 3, 0]] - y * x[[1, 2, 3, 0]]
     return bends
@@ -118,7 +118,7 @@ def _extent(quad: Array) -> tuple[int, int]:
 
 
 def _from_square(quad: Array) -> Array:
-    """The matrix that takes the unit square's corners to the quad's."""
+    """Give the matrix that takes the unit square's corners to the quad's."""
     bends = _bends(quad)
     if (bends / bends.sum()).min() < 1e-3:  # No view of a rectangle has a dent, so take the nearest parallelogram.
         top, right, bottom, left = _edges(quad)

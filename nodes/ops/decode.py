@@ -86,7 +86,7 @@ class Decode(Op):
         return None
 
     def shape(self, height: int, width: int) -> tuple[int, int]:
-        """The height and width that a photo of this size is decoded to."""
+        """Give the height and width that a photo of this size is decoded to."""
         scale = min(self.max_side / max(height, width), 1) if self.max_side else 1
         return max(round(height * scale), 1), max(round(width * scale), 1)
 
@@ -128,7 +128,7 @@ def _frame_of(image: Photo | Image) -> Frame:
 
 
 def _reduction(photo: PhotoType, shape: tuple[int, int]) -> int:
-    """How many times smaller the decoder itself can make the photo, and still give at least `shape`."""
+    """Say how many times smaller the decoder itself can make the photo, and still give at least `shape`."""
     if photo.format != "JPEG" or not photo.height or not photo.width:
         return 1
     room = min(photo.height // shape[0], photo.width // shape[1])

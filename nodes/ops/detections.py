@@ -223,7 +223,7 @@ class Detections(Labelled):
         return names
 
     def _passing(self, found: Candidates, names: Sequence[str]) -> tuple[Array, Array]:
-        """The rows that score high enough in a wanted class, best first, and the class of each."""
+        """Give the rows that score high enough in a wanted class, best first, and the class of each."""
         scores = found.scores
         first = int(self._has_background(scores, names))
         best = scores[:, first:].max(axis=1, initial=-np.inf)
@@ -271,7 +271,7 @@ class Detections(Labelled):
         return self.names_of(classes) or self._own_names
 
     def _chosen_classes(self, names: Sequence[str], count: int | None) -> list[int]:
-        """The indexes of `classes`. Raises Mismatch for one that the model does not have."""
+        """Give the indexes of `classes`. Raises Mismatch for one that the model does not have."""
         for chosen in self.classes or ():
             if isinstance(chosen, str) and chosen not in names:
                 advice = (
@@ -327,5 +327,5 @@ def _tensors_in(*given: Type | None) -> list[TensorType]:
 
 
 def _float_bytes(*given: Type | None) -> int:
-    """The size of one number in the type that scores are worked on in."""
+    """Give the size of one number in the type that scores are worked on in."""
     return 8 if any(tensor.dtype == "float64" for tensor in _tensors_in(*given)) else 4

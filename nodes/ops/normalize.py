@@ -118,7 +118,7 @@ class _Pixels(Op):
 
 @lru_cache(maxsize=64)
 def _tables(op: Normalize) -> Array:
-    """The result for each channel and level, [3, 256]."""
+    """Give the result for each channel and level, [3, 256]."""
     mean, std = (np.broadcast_to(numbers, 3)[:, None] for numbers in (op.mean, op.std))
     exact: Array = (np.arange(256) * op.scale - mean) / std
     if np.dtype(op.dtype).kind != "f":

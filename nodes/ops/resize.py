@@ -84,11 +84,11 @@ class Resize(Resampler):
         return Image(self.resample(source, viewport), viewport.frame(frame))
 
     def viewport(self, height: int, width: int) -> Viewport:
-        """What the result shows of an image of this size."""
+        """Give what the result shows of an image of this size."""
         return Viewport.whole((height, width), *(sides(self.size) if self.size else self._fit(height, width)))
 
     def _fit(self, height: int, width: int) -> tuple[int, int]:
-        """The new height and width, where the image's shape is kept."""
+        """Give the new height and width, where the image's shape is kept."""
         short, long = sorted((height, width))
         wanted = 1.0
         if self.short_side:
@@ -113,7 +113,7 @@ class Resize(Resampler):
 
 
 def _snap(length: int, step: int, most: float) -> int:
-    """The nearest positive multiple of `step` that is no more than `most`."""
+    """Give the nearest positive multiple of `step` that is no more than `most`."""
     return step * max(1, int(min(round(length / step), most / step)))
 
 

@@ -83,7 +83,7 @@ class TextBoxes(Op):
 
 
 def _rectangles(is_text: Array, most: int) -> Array:
-    """The smallest rectangles around the `most` largest regions: centre x and y, width, height, angle in degrees."""
+    """Give the smallest rectangles around the `most` largest regions: centre x, y, width, height, angle in degrees."""
     import cv2
 
     points, counts = _corner_pixels(is_text)
@@ -96,7 +96,7 @@ def _rectangles(is_text: Array, most: int) -> Array:
 
 
 def _corner_pixels(is_text: Array) -> tuple[Array, Array]:
-    """The [x, y] of each pixel that may be a corner of its region, region by region, and how many each region has.
+    """Give the [x, y] of each pixel that may be a corner of its region, region by region, and how many each region has.
 
     `cv2.findContours` would be shorter, but on a striped or speckled map it takes up to 160 bytes a pixel.
     """

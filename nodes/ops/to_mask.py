@@ -64,7 +64,7 @@ class ToMask(Op):
 
 
 def _mask_dtype(maps: Array) -> np.dtype[np.generic]:
-    """The smallest type that holds the mask's values."""
+    """Give the smallest type that holds the mask's values."""
     if len(maps) > 1:
         return np.min_scalar_type(len(maps) - 1)
     if maps.dtype.kind in "fb":

@@ -114,7 +114,7 @@ class _Cursor:
 
 @lru_cache(maxsize=512)
 def _folded(character: str) -> str:
-    """What is left of a character that every normaliser would keep. It may be nothing, or several letters."""
+    """Give what is left of a character that every normaliser would keep. It may be nothing, or several letters."""
     parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
     return "".join(part for part in parts if unicodedata.category(part) not in _IGNORED_CATEGORIES and part != "\ufffd")
 

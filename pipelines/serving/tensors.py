@@ -137,7 +137,7 @@ def _numbers(tensor: RequestInput, dtype: np.dtype[Any], where: str) -> Array:
 
 
 def _strings(tensor: RequestInput, raw: memoryview | None, where: str, lease: Lease) -> Array:
-    """A string tensor. The pipeline checks that its elements are text in UTF-8, and decodes those that are bytes."""
+    """Give a string tensor. The pipeline checks that its elements are UTF-8 text, and decodes those that are bytes."""
     if tensor.datatype != "BYTES":
         raise Refusal(f"{where} must be BYTES, not {tensor.datatype}")
     if raw is None:

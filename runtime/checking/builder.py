@@ -40,7 +40,7 @@ class Builder:
         self.files: dict[Path, None] = {}  # Those that the pipeline reads, in the order of the steps that need them.
 
     def use(self, attempt: Attempt[T]) -> T:
-        """The value of something that was read for the checker. If reading failed, that error is raised here."""
+        """Give the value of something that was read for the checker. If reading failed, that error is raised here."""
         self.files.update(dict.fromkeys(attempt.files))
         if isinstance(attempt.result, Exception):
             raise attempt.result
@@ -125,7 +125,7 @@ class Builder:
         return descended(made, [*args, *named.values()])
 
     def binding(self, scope: Scope, reference: Reference, *at: str | int) -> Binding:
-        """What a reference or a constant stands for. A fault is raised for the keys `at`."""
+        """Give what a reference or a constant stands for. A fault is raised for the keys `at`."""
         if isinstance(reference, Constant):
             return self.constant(reference.value)
         try:
@@ -153,7 +153,7 @@ class Builder:
         return self.call(guarded, name, pack, fields, takes_null=not binding.are_tensors)
 
     def value(self, scope: Scope, name: str, reference: Reference, *at: str | int) -> Value:
-        """The one value that a reference stands for."""
+        """Give the one value that a reference stands for."""
         return self.whole(scope, name, self.binding(scope, reference, *at))
 
     def frame(self, scope: Scope, name: str, value: Value) -> Value | None:

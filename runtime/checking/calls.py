@@ -14,7 +14,7 @@ from tightrope.schemas.types import ImageArrayType
 
 
 def wires_of(builder: Builder, scope: Scope, wiring: Wiring | None, path: KeyPath) -> list[Wire]:
-    """A wire for each reference in the `in` of the node at `path`."""
+    """Give a wire for each reference in the `in` of the node at `path`."""
     references = references_in(wiring)
     ports = list(wiring) if isinstance(wiring, dict) else [None] * len(references)
     wires = []

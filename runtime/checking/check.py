@@ -331,7 +331,7 @@ def _names_read_by_state(document: Document, name: str) -> set[str]:
 
 
 def _as_list(given: Type) -> ListType | None:
-    """The type as `for_each` sees it, or None if it has no elements. A tensor is a list of its rows."""
+    """Give the type as `for_each` sees it, or None if it has no elements. A tensor is a list of its rows."""
     if isinstance(given, ListType):
         return given
     if given == UNKNOWN:
@@ -344,7 +344,7 @@ def _as_list(given: Type) -> ListType | None:
 
 
 def _located(binding: Binding, where: str) -> Binding:
-    """The binding, marked with the file and line of the node that makes it."""
+    """Give the binding, marked with the file and line of the node that makes it."""
     if isinstance(binding, Fields):
         return replace(binding, fields={name: _located(field, where) for name, field in binding.fields.items()})
     return replace(binding, where=where)

@@ -11,7 +11,7 @@ from tightrope.schemas.spec import NodeSpec, Reference, Wiring
 
 
 def references_in(wiring: Wiring | None) -> list[Reference]:
-    """The references of an `in`, whichever of its forms it was written in."""
+    """Give the references of an `in`, whichever of its forms it was written in."""
     if wiring is None:
         return []
     if isinstance(wiring, dict):
@@ -20,7 +20,7 @@ def references_in(wiring: Wiring | None) -> list[Reference]:
 
 
 def names_in(*wirings: Wiring | None) -> set[str]:
-    """The inputs, states and nodes that these references start from."""
+    """Give the inputs, states and nodes that these references start from."""
     references = (reference for wiring in wirings for reference in references_in(wiring))
     return {reference.partition(".")[0] for reference in references if isinstance(reference, str)}
 
@@ -32,7 +32,7 @@ def _in_condition(condition: str | bool | None) -> list[Reference]:
 
 
 def names_read(node: NodeSpec) -> set[str]:
-    """The names outside the node that it mentions."""
+    """Give the names outside the node that it mentions."""
     carries = node.carry.values()
     ends = names_in(
         node.outputs, _in_condition(node.keep), _in_condition(node.until), *(carry.next for carry in carries)
@@ -44,7 +44,7 @@ def names_read(node: NodeSpec) -> set[str]:
 
 
 def in_order(reads: Mapping[str, set[str]]) -> tuple[list[str], list[list[str]]]:
-    """The names that can be ordered, and one cycle through each group of names that all read each other."""
+    """Give the names that can be ordered, and one cycle through each group of names that all read each other."""
     position = {name: index for index, name in enumerate(reads)}
     links = {name: sorted(position.keys() & used, key=position.__getitem__) for name, used in reads.items()}
     if all(position[other] < position[name] for name, used in links.items() for other in used):
@@ -59,7 +59,7 @@ def in_order(reads: Mapping[str, set[str]]) -> tuple[list[str], list[list[str]]]
 
 
 def _cycles(links: Mapping[str, list[str]], position: Mapping[str, int]) -> Iterator[tuple[frozenset[str], list[str]]]:
-    """Each strongly connected group of names, with a cycle through its first name."""
+    """Give each strongly connected group of names, with a cycle through its first name."""
     # It stays resident at 16 MiB, so only a pipeline that is about to be refused imports it. graphlib sorts the rest.
     import networkx as nx
 

@@ -61,7 +61,7 @@ class Scope:
     in_loop: bool = False
 
     def look_up(self, reference: str) -> Binding:
-        """What a reference such as `node.field.0` stands for. Raises Fault if it stands for nothing."""
+        """Give what a reference such as `node.field.0` stands for. Raises Fault if it stands for nothing."""
         head, *parts = reference.split(".")
         if head not in self.names:
             hint = "; a model is read through an `infer` node" if head in self.models else ""

@@ -30,7 +30,7 @@ class Wire:
     binding: Binding
 
     def gives(self, value: Value) -> str:
-        """A clause for messages, such as "small (p.yaml:7) gives an image"."""
+        """Give a clause for messages, such as "small (p.yaml:7) gives an image"."""
         where = f" ({value.where})" if value.where else ""
         return f"{self.said}{where} gives {value.type}"
 
@@ -72,7 +72,7 @@ def _match_ports(
 
 
 def _takes_image(op: Op, port: Parameter) -> bool:
-    """Whether the port is annotated as an `Image`, alone or in a union."""
+    """Say whether the port is annotated as an `Image`, alone or in a union."""
     # The op's file may import these only for type checkers.
     names = {"Image": Image, "tightrope": SimpleNamespace(Image=Image)}
     names |= getattr(inspect.unwrap(op.run), "__globals__", {})
@@ -116,7 +116,7 @@ def wire_op(builder: Builder, scope: Scope, name: str, op: Op, wires: list[Wire]
 def _frame_port(
     builder: Builder, scope: Scope, name: str, values: list[Value], *, is_required: bool
 ) -> dict[str, Value]:
-    """The `frame` argument, from the first of the values that was made from an image."""
+    """Give the `frame` argument, from the first of the values that was made from an image."""
     frame = builder.frame(scope, name, descended(values[0], values)) if values else None
     if frame is None and is_required:
         raise Fault("it needs to know an image's geometry, but its input was not made from an image", "in")
@@ -139,7 +139,7 @@ def _spread(wire: Wire, ports: Collection[str]) -> list[Wire]:
 
 
 def _as_model_input(builder: Builder, wire: Wire, value: Value, port: Port) -> tuple[Value, str | None]:
-    """The value to feed to a model's port, and the end of a complaint if it does not fit. The end may be empty."""
+    """Give the value to feed to a model's port, and the end of a complaint if it does not fit. The end may be empty."""
     if value.read.slot in builder.constants and not value.read.path:
         try:
             array = as_tensor(builder.constants[value.read.slot], port.type.dtype)

@@ -35,12 +35,12 @@ class Port:
         return None
 
     def require(self, given: TensorType, model: str, name: str) -> None:
-        """For a real item."""
+        """Raise InputError if the model cannot take this tensor of a real item."""
         if (complaint := self.complaint(given)) is not None:
             raise InputError(f"got {given}, but input {name!r} of model {model!r} needs {self.type}{complaint}")
 
     def example(self, checked: TensorType, priced: TensorType) -> TensorType:
-        """A type to plan for: the largest that `shapes` allows, wherever the pipeline does not fix a size."""
+        """Give a type to plan for: the largest that `shapes` allows, wherever the pipeline does not fix a size."""
         known = [each.shape for each in (self.type, checked, priced) if each.shape is not None]
         rank = len(self.bounds) if self.bounds is not None else len(known[0]) if known else 1
         bounds = self.bounds or (None,) * rank
@@ -72,7 +72,7 @@ def _shape_hint(given: TensorType, wanted: TensorType) -> str:
 
 
 def ports_of(spec: ModelSpec, signature: Signature) -> dict[str, Port]:
-    """Raises ValueError if the spec does not suit the model."""
+    """Give a port for each input of a model. Raises ValueError if the spec does not suit the model."""
     if len(signature.entries) > 1 and not spec.entry:
         raise ValueError(f"its file packs several models; set `entry` to one of {', '.join(signature.entries)}")
     for name, declared in (*signature.inputs.items(), *signature.outputs.items()):

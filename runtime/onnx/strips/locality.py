@@ -110,7 +110,7 @@ def _softmax(query: _Query) -> Reaches | None:
 
 
 def _window(query: _Query) -> Reaches | None:
-    """Convolutions and pooling."""
+    """Follow the axis through a convolution or a pooling."""
     is_pool = query.node.op_type != "Conv"
     if query.axis < 2:
         return _first_input_if(query.axis == 0 or is_pool, query)
