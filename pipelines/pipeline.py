@@ -161,7 +161,8 @@ def view_of(pipeline: Pipeline) -> PipelineView:
 
 def server_stream(pipeline: Pipeline) -> Stream:
     """Open a stream without waiting, for a server that has set memory aside for the state's first size on the host."""
-    return Stream(pipeline._runtime, pipeline._loaded, pipeline, for_server=True)
+    view = view_of(pipeline)
+    return Stream(view.runtime, view.loaded, pipeline, for_server=True)
 
 
 def load_together(

@@ -14,28 +14,28 @@ class PipelineView:
 
     def __init__(self, runtime: Runtime, pipeline: LoadedPipeline) -> None:
         self.runtime = runtime
-        self._pipeline = pipeline
+        self.loaded = pipeline
 
     @property
     def name(self) -> str:
-        return self._pipeline.document.name
+        return self.loaded.document.name
 
     @property
     def plan(self) -> Plan:
-        return self._pipeline.bound.plan
+        return self.loaded.bound.plan
 
     @property
     def runtime_plan(self) -> RuntimePlan:
-        return self._pipeline.bound.whole
+        return self.loaded.bound.whole
 
     @property
     def lanes(self) -> int:
         """This many of its windows may run at once."""
-        return self._pipeline.bound.lanes
+        return self.loaded.bound.lanes
 
     @property
     def is_closed(self) -> bool:
-        return self._pipeline.is_closed
+        return self.loaded.is_closed
 
     def output_types(self) -> dict[str, Type]:
         graph = self.plan.graph
@@ -43,11 +43,11 @@ class PipelineView:
 
     def count_dropped(self) -> None:
         """Count a frame of a live source that never ran."""
-        self._pipeline.count_dropped()
+        self.loaded.count_dropped()
 
     def running_seconds(self) -> float:
         """Give how long its oldest running item has been under way, or 0 if none is."""
-        return self.runtime.scheduler.running_seconds(self._pipeline)
+        return self.runtime.scheduler.running_seconds(self.loaded)
 
     def counted_bytes(self) -> dict[str, int]:
         """Give what each place's pool has on its books at this moment."""
@@ -55,4 +55,4 @@ class PipelineView:
 
     def observe(self, observer: Observer | None) -> None:
         """Have `observer` told of every step, copy, load and unload from now on."""
-        self._pipeline.observer = observer
+        self.loaded.observer = observer

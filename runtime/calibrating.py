@@ -25,7 +25,7 @@ from tightrope.runtime.execution.executor import Executor
 from tightrope.runtime.execution.loaded import LoadedPipeline
 from tightrope.runtime.execution.task import Task
 from tightrope.runtime.graph.plan import RuntimePlan
-from tightrope.runtime.graph.ports import Port
+from tightrope.runtime.graph.ports import ModelInput
 from tightrope.runtime.graph.steps import Call, Graph, Infer, Loop, Read, Repeat, Step, slots_used
 from tightrope.runtime.graph.walk import in_every_block, walk, with_body
 from tightrope.runtime.planning.copies import add_copies
@@ -41,7 +41,7 @@ _MOST_ELEMENTS = 4  # Of one item's loop.
 _log = logging.getLogger("tightrope")
 
 
-class Recording:
+class RecordedInputs:
     """The inputs that some models have been fed, as files in `folder`. Items must run one at a time."""
 
     def __init__(self, models: Collection[str], folder: Path) -> None:
@@ -87,7 +87,7 @@ class _RecordInputs(Op):
         named = zip(self.ports.items(), values, strict=True)
         self.recording.add(self.model, {name: self._as_fed(value, name, port) for (name, port), value in named})
 
-    def _as_fed(self, value: Any, name: str, port: Port) -> Array:
+    def _as_fed(self, value: Any, name: str, port: ModelInput) -> Array:
         tensor = as_tensor(value, port.type.dtype)
         port.require(TensorType(dtype_name(tensor), tensor.shape), self.model, name)
         if not port.batches:
@@ -115,7 +115,7 @@ class _FewElements(Op):
         return elements  # The loop says what is wrong with it.
 
 
-def recording_graph(placed: Graph, recording: Recording) -> Graph:
+def recording_graph(placed: Graph, recording: RecordedInputs) -> Graph:
     """Give a graph, ready to prepare, that runs only as far as it must to record the models' inputs."""
     whole = schedule(placed)  # Calls are fused first, since that depends on readers that are about to be left out.
     trimmer = _Trimmer(whole, recording)
@@ -127,7 +127,7 @@ def recording_graph(placed: Graph, recording: Recording) -> Graph:
 
 
 class _Trimmer:
-    def __init__(self, graph: Graph, recording: Recording) -> None:
+    def __init__(self, graph: Graph, recording: RecordedInputs) -> None:
         self._graph = graph
         self._recording = recording
         self.types = dict(graph.types)
@@ -177,7 +177,7 @@ class _Trimmer:
 
 
 def record(
-    recording: Recording,
+    recording: RecordedInputs,
     items: Mapping[str, Mapping[str, Any]],
     plan: RuntimePlan,
     document: Document,

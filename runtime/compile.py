@@ -143,7 +143,7 @@ def _chosen_variants(
         return remembered
 
     # These are imported only now, since a run that finds its choice in the cache should not pay for them.
-    from tightrope.runtime.calibrating import Recording, record, recording_graph
+    from tightrope.runtime.calibrating import RecordedInputs, record, recording_graph
     from tightrope.runtime.judging import judged_variants
     from tightrope.runtime.preparing.precision.choosing import choose_variants
 
@@ -164,7 +164,7 @@ def _chosen_variants(
     with cache.scratch_folder("samples") as scratch:
         samples = None
         if calibration and request.wanted:
-            recording = Recording(request.wanted, scratch)
+            recording = RecordedInputs(request.wanted, scratch)
             plan = plan_trial(request.graph, lambda placed: recording_graph(placed, recording))
             record(recording, calibration.items(), plan, document, executor)
             samples = recording.samples()

@@ -35,7 +35,7 @@ class PipelineError(TightropeError):
 
     def __init__(self, *problems: Problem | str) -> None:
         super().__init__(*problems)
-        self.problems = tuple(Problem(each) if isinstance(each, str) else each for each in problems)
+        self.problems = tuple(Problem(given) if isinstance(given, str) else given for given in problems)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))

@@ -242,7 +242,7 @@ class _CacheType(RecordType):
         return "the keys and values of the past"
 
 
-class Feed(_DecodingOp):
+class TurnInputs(_DecodingOp):
     """Makes the tokens, mask and positions for one turn."""
 
     def contract(self, generation: Type) -> Contract:

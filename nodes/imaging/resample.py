@@ -38,7 +38,7 @@ _BAND_PIXELS = 1 << 18
 _PILLOW_CHOOSES_ORDER = int(PIL.__version__.split(".")[0]) >= 13
 
 
-class Sampling(NamedTuple):
+class AxisSpan(NamedTuple):
     """One axis of a new image: `length` pixels that cover the source from `start` to `stop`."""
 
     length: int
@@ -49,11 +49,11 @@ class Sampling(NamedTuple):
     def step(self) -> float:
         return (self.stop - self.start) / self.length
 
-    def part(self, first: int, last: int) -> Sampling:
+    def part(self, first: int, last: int) -> AxisSpan:
         """Give the same for only the new pixels from `first` up to `last`."""
         if last - first == self.length:
             return self
-        return Sampling(last - first, self.start + first * self.step, min(self.start + last * self.step, self.stop))
+        return AxisSpan(last - first, self.start + first * self.step, min(self.start + last * self.step, self.stop))
 
     def reach(self, radius: float, limit: int) -> tuple[int, int]:
         """Give the source pixels that a filter reads."""
@@ -64,8 +64,8 @@ class Sampling(NamedTuple):
 class Viewport(NamedTuple):
     """A new image, as the part of the source that it shows."""
 
-    rows: Sampling
-    columns: Sampling
+    rows: AxisSpan
+    columns: AxisSpan
     height_first: bool = False  # The order of the two passes matters, since each rounds and clips.
 
     @classmethod
@@ -73,7 +73,7 @@ class Viewport(NamedTuple):
         """Show all of a source, of this height and width, at a new size."""
         # Pillow's own rule, so that the result is the one that it would give.
         height_first = _PILLOW_CHOOSES_ORDER and source[0] - height > 2 * max(source[1] - width, 0)
-        return cls(Sampling(height, 0, source[0]), Sampling(width, 0, source[1]), height_first)
+        return cls(AxisSpan(height, 0, source[0]), AxisSpan(width, 0, source[1]), height_first)
 
     def part(self, left: int, top: int, right: int, bottom: int) -> Viewport:
         """Give the same for only a box of the new image."""

@@ -19,7 +19,7 @@ from tightrope.nodes.imaging import colours, formats
 from tightrope.nodes.imaging.parameters import COLOUR_FORMS, AnyColour, one_of, rgb
 from tightrope.nodes.imaging.photo import Photo, blaming, open_file, open_photo
 from tightrope.nodes.imaging.raster import REVERSED_X, REVERSED_Y, Raster, reading_bytes
-from tightrope.nodes.imaging.resample import Resampler, Sampling, Viewport
+from tightrope.nodes.imaging.resample import AxisSpan, Resampler, Viewport
 from tightrope.nodes.ops.resize import Resize, ResizeToTensor
 from tightrope.schemas.types import UNKNOWN, ImageType, PhotoType, Type
 from tightrope.schemas.values import Array, Frame, Image
@@ -63,7 +63,7 @@ class Decode(Op):
         if shape == (photo.height, photo.width):
             return Contract(ImageType(*shape), decoding + reading_bytes(*shape))
         source = math.ceil(photo.height / reduction), math.ceil(photo.width / reduction)
-        viewport = Viewport(Sampling(shape[0], 0, source[0]), Sampling(shape[1], 0, source[1]))
+        viewport = Viewport(AxisSpan(shape[0], 0, source[0]), AxisSpan(shape[1], 0, source[1]))
         return Contract(ImageType(*shape), decoding + _SHRINK.resampling_bytes(source, viewport))
 
     def run(self, image: Photo | Image) -> Image:
@@ -135,10 +135,10 @@ def _reduction(photo: PhotoType, shape: tuple[int, int]) -> int:
     return next(factor for factor in (8, 4, 2, 1) if factor <= room)
 
 
-def _covered(length: int, extent: float, is_reversed: bool) -> Sampling:
+def _covered(length: int, extent: float, is_reversed: bool) -> AxisSpan:
     """A reduced JPEG's last stored pixel is only partly picture, and turning it upright may put that one first."""
     return (
-        Sampling(length, math.ceil(extent) - extent, math.ceil(extent)) if is_reversed else Sampling(length, 0, extent)
+        AxisSpan(length, math.ceil(extent) - extent, math.ceil(extent)) if is_reversed else AxisSpan(length, 0, extent)
     )
 
 

@@ -30,7 +30,7 @@ _BLOCK_BYTES = 64 * KiB
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class MediaFile:
+class SoundTrack:
     """The reader for the first track of sound in a file."""
 
     source: Path | bytes
@@ -44,7 +44,7 @@ class MediaFile:
                 yield np.frombuffer(block, np.float32)
 
 
-def open_media(source: Path | bytes) -> MediaFile:
+def open_media(source: Path | bytes) -> SoundTrack:
     """Give a reader for the file, or raise Unusable."""
     if find_spec("av") is None:
         raise Unusable(
@@ -53,7 +53,7 @@ def open_media(source: Path | bytes) -> MediaFile:
         )
     with _decoder(source) as output:
         answer = output.read()
-    return MediaFile(source, *map(int, answer.split()))
+    return SoundTrack(source, *map(int, answer.split()))
 
 
 @contextmanager

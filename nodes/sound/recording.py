@@ -26,7 +26,7 @@ _RESAMPLER_BYTES = 2 * MiB
 _FORMS = "a path, a file's bytes or (samples, rate)"
 
 
-class Reader(Protocol):
+class SampleReader(Protocol):
     """A source of samples. It holds no open file between calls."""
 
     @property
@@ -47,7 +47,7 @@ class Reader(Protocol):
 class Recording(Typed):
     """The frames from `start` to `stop` of an audio input. It holds no samples: the caller owns the source."""
 
-    reader: Reader = field(repr=False)
+    reader: SampleReader = field(repr=False)
     name: str  # For messages.
     start: int
     stop: int
@@ -111,9 +111,9 @@ def open_recording(given: object) -> Recording:
         return given
     if isinstance(given, Audio):
         given = given.samples, given.rate
-    reader: Reader
+    reader: SampleReader
     if isinstance(given, tuple | list) and len(given) == 2:
-        reader, name = _Samples.checked(*given), "the audio array"
+        reader, name = _ArrayReader.checked(*given), "the audio array"
     else:
         source, name = _stored(given)
         with blaming(name):
@@ -137,7 +137,7 @@ def _stored(given: object) -> tuple[Path | bytes, str]:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Samples:
+class _ArrayReader:
     """The reader for samples that the caller holds."""
 
     samples: Array  # [frames, channels]
@@ -145,7 +145,7 @@ class _Samples:
     nbytes: int = _BLOCK_FRAMES * _MOST_CHANNELS
 
     @classmethod
-    def checked(cls, given: object, rate: object) -> _Samples:
+    def checked(cls, given: object, rate: object) -> _ArrayReader:
         if not isinstance(rate, Real) or not float(rate).is_integer():
             raise InputError(f"audio must be {_FORMS}, with a whole number as the rate")
         samples = np.asarray(given)

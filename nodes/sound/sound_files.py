@@ -93,6 +93,8 @@ def _opened(source: Path | bytes) -> Iterator[tuple[BinaryIO, Any]]:
     import soundfile
 
     class InOrder(soundfile.SoundFile):  # type: ignore[misc]
+        """A sound file that is read from start to end."""
+
         def seekable(self) -> bool:
             return False  # Or soundfile would seek after every block, which starts an MP3 decoder afresh.
 

@@ -48,7 +48,7 @@ class AlreadyWritten(NamedTuple):
     failed: bool
 
 
-class Piece(NamedTuple):
+class NewPart(NamedTuple):
     """A new part of an output that is still growing."""
 
     output: str
@@ -60,7 +60,7 @@ class ItemOutcome(NamedTuple):
 
     id: ItemId
     label: Label
-    result: Result | AlreadyWritten | Piece
+    result: Result | AlreadyWritten | NewPart
 
     @property
     def failed(self) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
-from tightrope.batch.items import Item, ItemId, ItemOutcome, Label, Piece
+from tightrope.batch.items import Item, ItemId, ItemOutcome, Label, NewPart
 from tightrope.json_text import writable
 from tightrope.schemas.errors import BudgetError, EngineError, InputError, TightropeError
 
@@ -39,8 +39,8 @@ def outcomes(
         # Items that are already written run again, since the later ones depend on the state that they leave.
         finished = run(pipeline, items) if is_single else _run_in_streams(pipeline, items, run)
         for outcome in finished:
-            is_piece = isinstance(outcome.result, Piece)
-            written = results.find(outcome.id, outcome.label) if results and not is_piece else None
+            is_new_part = isinstance(outcome.result, NewPart)
+            written = results.find(outcome.id, outcome.label) if results and not is_new_part else None
             yield outcome._replace(result=written) if written else outcome
             del outcome  # Not held while the next one is made.
     else:
@@ -99,7 +99,7 @@ def _run_with_pieces(runner: Submitter, items: Iterator[Item]) -> Iterator[ItemO
                     if event.result is not None:
                         yield ItemOutcome(item.id, item.label, writable(event.result))
                     elif event.output and not isinstance(writable({event.output: event.value}), TightropeError):
-                        yield ItemOutcome(item.id, item.label, Piece(event.output, event.value))
+                        yield ItemOutcome(item.id, item.label, NewPart(event.output, event.value))
                     del event
         except (InputError, BudgetError, EngineError) as error:
             yield ItemOutcome(item.id, item.label, error)

@@ -45,7 +45,7 @@ class Extras:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class BatchJob:
     """Outcomes, which are made as they are asked for, and how many items they are for, if that is known."""
 
     outcomes: Iterator[ItemOutcome]
@@ -55,7 +55,7 @@ class Job:
 @contextmanager
 def in_this_process(
     setup: Setup, document: Document, inputs: Inputs, results: ResultsFile | UpdatedFile | None, extras: Extras
-) -> Iterator[Job]:
+) -> Iterator[BatchJob]:
     """Open the live sources, the pipeline and the files that the job writes."""
     # These are imported before the pipeline opens, so that the budget counts them, and only if they are wanted.
     if extras.on_stats:
@@ -112,7 +112,7 @@ def in_this_process(
             finished = saved.saving(finished, RecordType(view_of(pipeline).output_types()))
         if updated:
             finished = stack.enter_context(closing(updated.writing(finished)))
-        yield Job(finished, count)
+        yield BatchJob(finished, count)
         if not cameras:
             report()
 

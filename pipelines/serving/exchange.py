@@ -47,7 +47,7 @@ class StreamedReply:
     last_words: Callable[[Refusal], str] | None = None  # For a later failure. Without them, the connection is cut.
 
 
-class Inference:
+class InferenceEndpoint:
     """The endpoint that admits a request, reads its body, has `answer` run it, and sends the reply."""
 
     def __init__(self, service: Service, answer: Callable[[Exchange], Awaitable[Reply | StreamedReply]]) -> None:

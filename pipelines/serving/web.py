@@ -24,7 +24,7 @@ from tightrope.schemas.errors import did_you_mean
 from tightrope.schemas.types import RecordType
 from tightrope.schemas.values import Record
 from tightrope.serving.encoded import MEDIA_TYPES, content_of, with_base64_files
-from tightrope.serving.exchange import Exchange, Inference, stated_length
+from tightrope.serving.exchange import Exchange, InferenceEndpoint, stated_length
 from tightrope.serving.messages import Scheduling, UploadQuery, validated
 from tightrope.serving.openai import chat, speech, transcriptions
 from tightrope.serving.openai.common import PREFIX, error_of
@@ -90,19 +90,19 @@ def application(service: Service) -> ASGIApp:
         get("/v2", lambda _: service.metadata),
         get("/openapi.json", lambda _: openapi(service)),
         Route("/metrics", metrics),
-        Route("/run/{name}", Inference(service, _answer_upload), methods=["POST"]),
+        Route("/run/{name}", InferenceEndpoint(service, _answer_upload), methods=["POST"]),
         get("/v1/models", lambda _: {"object": "list", "data": [openai_model(name) for name in service.served]}),
         get("/v1/models/{name}", lambda named: openai_model(**named)),
-        Route("/v1/chat/completions", Inference(service, chat.answer), methods=["POST"]),
-        Route("/v1/audio/transcriptions", Inference(service, transcriptions.answer), methods=["POST"]),
-        Route("/v1/audio/speech", Inference(service, speech.answer), methods=["POST"]),
+        Route("/v1/chat/completions", InferenceEndpoint(service, chat.answer), methods=["POST"]),
+        Route("/v1/audio/transcriptions", InferenceEndpoint(service, transcriptions.answer), methods=["POST"]),
+        Route("/v1/audio/speech", InferenceEndpoint(service, speech.answer), methods=["POST"]),
     ]
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{wanted_version}"):
         routes += [
             get(model, lambda named: service.find(**named).metadata()),
             get(f"{model}/config", lambda named: configuration_of(service.find(**named).metadata())),
             Route(f"{model}/ready", model_ready),
-            Route(f"{model}/infer", Inference(service, _answer_protocol), methods=["POST"]),
+            Route(f"{model}/infer", InferenceEndpoint(service, _answer_protocol), methods=["POST"]),
         ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: no_route, Refusal: refused, Exception: failed})
 

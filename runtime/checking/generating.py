@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tightrope.nodes.base import Mismatch
-from tightrope.nodes.generation.turns import Begin, Decoding, Feed, NewCache, Pick, prompt_length
+from tightrope.nodes.generation.turns import Begin, Decoding, NewCache, Pick, TurnInputs, prompt_length
 from tightrope.nodes.ops.generate import Generate
 from tightrope.runtime.checking.builder import Builder
 from tightrope.runtime.checking.scope import Binding, Fault, Scope, Value
@@ -67,7 +67,7 @@ def generate(builder: Builder, scope: Scope, name: str, op: Generate, wires: lis
     cache = builder.call(scope, f"{name}/cache", NewCache(decoding=decoding), [generation])
 
     inner = replace(scope, steps=[], guards=(), in_loop=True)
-    fed = builder.call(inner, f"{name}/feed", Feed(decoding=decoding), [generation])
+    fed = builder.call(inner, f"{name}/feed", TurnInputs(decoding=decoding), [generation])
     _infer(builder, inner, f"{name}/{DECODER}", model, encoded | _fields_of(cache) | _fields_of(fed))
     decoder = inner.steps.pop()
     assert isinstance(decoder, Infer)

@@ -14,7 +14,7 @@ from tightrope.nodes.control_ops import AsImage
 from tightrope.nodes.tensors import as_tensor
 from tightrope.runtime.checking.builder import Builder, descended
 from tightrope.runtime.checking.scope import Binding, Fault, Fields, Scope, Value
-from tightrope.runtime.graph.ports import Port
+from tightrope.runtime.graph.ports import ModelInput
 from tightrope.runtime.graph.steps import Infer, Read
 from tightrope.schemas.errors import InputError, PipelineError, Problem, did_you_mean
 from tightrope.schemas.types import UNKNOWN, ImageType, ListType, NumberType, PhotoType, RecordType, TensorType
@@ -138,7 +138,7 @@ def _spread(wire: Wire, ports: Collection[str]) -> list[Wire]:
     return [wire]
 
 
-def _as_model_input(builder: Builder, wire: Wire, value: Value, port: Port) -> tuple[Value, str | None]:
+def _as_model_input(builder: Builder, wire: Wire, value: Value, port: ModelInput) -> tuple[Value, str | None]:
     """Give the value to feed to a model's port, and the end of a complaint if it does not fit. The end may be empty."""
     if value.read.slot in builder.constants and not value.read.path:
         try:

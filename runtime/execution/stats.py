@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Stats:
+    """Counts and times of a pipeline's work since it was loaded."""
+
     items: int = 0
     """Finished, whether or not they failed."""
     failed: int = 0

@@ -15,14 +15,16 @@ _TYPICAL_AXIS = 64  # A multiple of the strides that convolutional models insist
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
+class ModelInput:
+    """One input of a model, as the pipeline's `shapes` and `batch` narrow it."""
+
     type: TensorType  # For one item: axis 0 is free if items are joined along it.
     bounds: tuple[Sequence[int] | None, ...] | None = None  # From `shapes`.
     joined: bool = False
     batches: tuple[int, ...] = ()  # If joined, and the model takes only some sizes of batch: those, rising.
 
     def complaint(self, given: TensorType) -> str | None:
-        """Why the model cannot take `given`, and what would fix it."""
+        """Say why the model cannot take `given` and what would fix it, or give None if it can."""
         wanted = self.type
         if not TensorType(given.dtype).agrees_with(TensorType(wanted.dtype)):
             return f"; set `dtype: {wanted.dtype}` on the node that makes it, or add a `cast` node"
@@ -39,21 +41,25 @@ class Port:
         if (complaint := self.complaint(given)) is not None:
             raise InputError(f"got {given}, but input {name!r} of model {model!r} needs {self.type}{complaint}")
 
-    def example(self, checked: TensorType, priced: TensorType) -> TensorType:
+    def example(self, certain: TensorType, estimated: TensorType) -> TensorType:
         """Give a type to plan for: the largest that `shapes` allows, wherever the pipeline does not fix a size."""
-        known = [each.shape for each in (self.type, checked, priced) if each.shape is not None]
-        rank = len(self.bounds) if self.bounds is not None else len(known[0]) if known else 1
+        ranks = [
+            len(shape) for shape in (self.bounds, self.type.shape, certain.shape, estimated.shape) if shape is not None
+        ]
+        rank = ranks[0] if ranks else 1
         bounds = self.bounds or (None,) * rank
 
-        def size(axis: int) -> int:
-            fixed, sure, typical = (
-                each.shape[axis] if each.shape is not None and len(each.shape) == rank else None
-                for each in (self.type, checked, priced)
-            )
-            allowed = bounds[axis]
-            return fixed or sure or (allowed[-1] if allowed else typical or (_TYPICAL_AXIS if axis else 1))
+        def size_in(kind: TensorType, axis: int) -> int | None:
+            return kind.shape[axis] if kind.shape is not None and len(kind.shape) == rank else None
 
-        return TensorType(self.type.dtype or priced.dtype or "float32", tuple(map(size, range(rank))))
+        def size(axis: int) -> int:
+            if fixed := size_in(self.type, axis) or size_in(certain, axis):
+                return fixed
+            if allowed := bounds[axis]:
+                return allowed[-1]
+            return size_in(estimated, axis) or (_TYPICAL_AXIS if axis else 1)
+
+        return TensorType(self.type.dtype or estimated.dtype or "float32", tuple(map(size, range(rank))))
 
 
 def _shape_hint(given: TensorType, wanted: TensorType) -> str:
@@ -71,7 +77,7 @@ def _shape_hint(given: TensorType, wanted: TensorType) -> str:
     return ""
 
 
-def ports_of(spec: ModelSpec, signature: Signature) -> dict[str, Port]:
+def ports_of(spec: ModelSpec, signature: Signature) -> dict[str, ModelInput]:
     """Give a port for each input of a model. Raises ValueError if the spec does not suit the model."""
     if len(signature.entries) > 1 and not spec.entry:
         raise ValueError(f"its file packs several models; set `entry` to one of {', '.join(signature.entries)}")
@@ -90,18 +96,24 @@ def ports_of(spec: ModelSpec, signature: Signature) -> dict[str, Port]:
     return ports
 
 
-def _port(name: str, declared: TensorType, spec: ModelSpec) -> Port:
-    shape: tuple[int | None, ...] | None = declared.shape
-    bounds: list[Sequence[int] | None] | None = None
+def _port(name: str, declared: TensorType, spec: ModelSpec) -> ModelInput:
+    shape = declared.shape
+    bounds: tuple[Sequence[int] | None, ...] | None = None
     if name in spec.shapes:
-        allowed = [sizes_of(axis) for axis in spec.shapes[name]]
+        allowed = tuple(sizes_of(axis) for axis in spec.shapes[name])
         fixed = declared.shape if declared.shape is not None else (None,) * len(allowed)
-        if len(fixed) != len(allowed) or any(a and a not in b for a, b in zip(fixed, allowed, strict=True)):
+        axes = list(zip(fixed, allowed, strict=False))
+        if len(fixed) != len(allowed) or any(size and size not in sizes for size, sizes in axes):
             raise ValueError(f"`shapes` gives {name!r} as {list(spec.shapes[name])}, but the model takes {declared}")
-        shape = tuple(size or (each[0] if len(each) == 1 else None) for size, each in zip(fixed, allowed, strict=True))
-        bounds = list(allowed)
+        shape = tuple(sizes[0] if len(sizes) == 1 else size for size, sizes in axes)
+        bounds = allowed
     if not spec.batch or not shape or not declared.shape or declared.shape[0] not in (None, spec.batch):
-        return Port(TensorType(declared.dtype, shape), None if bounds is None else tuple(bounds))
-    gears = bounds[0] if bounds else None
-    batches = (spec.batch,) if declared.shape[0] else gears if isinstance(gears, tuple) and len(gears) > 1 else ()
-    return Port(TensorType(declared.dtype, (None, *shape[1:])), (None, *bounds[1:]) if bounds else None, True, batches)
+        return ModelInput(TensorType(declared.dtype, shape), bounds)
+
+    batches: tuple[int, ...] = ()
+    if declared.shape[0]:
+        batches = (spec.batch,)
+    elif bounds and isinstance(bounds[0], tuple) and len(bounds[0]) > 1:
+        batches = bounds[0]
+    bounds_of_one_item = (None, *bounds[1:]) if bounds else None
+    return ModelInput(TensorType(declared.dtype, (None, *shape[1:])), bounds_of_one_item, joined=True, batches=batches)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from tightrope.nodes.base import Op
 from tightrope.nodes.input_kind import InputKind
-from tightrope.runtime.graph.ports import Port
+from tightrope.runtime.graph.ports import ModelInput
 from tightrope.schemas.facts import HOST, ModelFacts, Settings, Source
 from tightrope.schemas.spec import ModelSpec
 from tightrope.schemas.types import TensorType, Type
@@ -215,7 +215,7 @@ class ModelUse:
 
     spec: ModelSpec
     source: Source
-    ports: Mapping[str, Port]
+    ports: Mapping[str, ModelInput]
     precision: str | None = None  # Set if it was chosen before the engine saw the model, with `notes` on how.
     notes: tuple[str, ...] = ()
     folder: Path = field(default=Path(), compare=False)  # The paths in its options start from here.

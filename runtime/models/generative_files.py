@@ -104,7 +104,7 @@ class Place(ABC):
         return ModelFile(path.name, path, path.parent)
 
 
-class _Folder(Place):
+class _LocalFolder(Place):
     def __init__(self, path: Path, scratch: Path) -> None:
         folder = path if path.is_dir() else path.parent
         self._folder = folder.parent if folder.name == "onnx" else folder
@@ -164,4 +164,6 @@ class _Repository(Place):
 
 def open_place(reference: str, scratch: Path) -> Place:
     """Give the place that a hub reference or an absolute path names."""
-    return _Repository(reference, scratch) if reference.startswith(remote.HUB) else _Folder(Path(reference), scratch)
+    return (
+        _Repository(reference, scratch) if reference.startswith(remote.HUB) else _LocalFolder(Path(reference), scratch)
+    )

@@ -47,7 +47,7 @@ _EXPORT_ADVICE = "export it with its past, as `optimum-cli export onnx` does by 
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
+class _GraphInFile:
     """A graph, and the file that its weights are still in."""
 
     model: ModelProto
@@ -55,7 +55,7 @@ class _Part:
     skeleton: Skeleton
 
     @classmethod
-    def of(cls, file: ModelFile) -> _Part:
+    def of(cls, file: ModelFile) -> _GraphInFile:
         skeleton = Skeleton(file)
         skeleton.weight_files()  # It refuses a file outside the model's folder.
         return cls(skeleton.model, file, skeleton)
@@ -97,9 +97,9 @@ class _Configs:
 
 
 def _write(found: Found, configs: _Configs, folder: Path) -> tuple[tuple[str, ...], DecoderLayout]:
-    decoder, first = _Part.of(found.decoder), _Part.of(found.first) if found.first else None
+    decoder, first = _GraphInFile.of(found.decoder), _GraphInFile.of(found.first) if found.first else None
     if branches := decoders.branches_of(decoder.model):
-        first, decoder = (_Part(model, decoder.file, decoder.skeleton) for model in branches)
+        first, decoder = (_GraphInFile(model, decoder.file, decoder.skeleton) for model in branches)
     graph = decoder.model.graph
     pairs = _checked_pairs(graph, configs)
     if branches or found.takes_one_token:  # It was exported for one token, and so may lack the causal mask.
@@ -146,8 +146,8 @@ def _checked_pairs(graph: GraphProto, configs: _Configs) -> dict[str, str]:
 
 
 def _parts_before(
-    decoder: GraphProto, pairs: Mapping[str, str], first: _Part | None, encoder_file: ModelFile | None
-) -> dict[str, _Part]:
+    decoder: GraphProto, pairs: Mapping[str, str], first: _GraphInFile | None, encoder_file: ModelFile | None
+) -> dict[str, _GraphInFile]:
     """Give the parts that make the decoder's other inputs, each cut down to the outputs that are read."""
     inputs = decoders.inputs_of(decoder)
     wanted = [name for name in inputs if name not in pairs and name not in TURN_INPUTS]
@@ -155,7 +155,7 @@ def _parts_before(
         if wanted:
             raise PipelineError(f"its decoder takes {wanted[0]!r}, but there is no encoder_model.onnx to make that")
         return {}
-    parts = {ENCODER: _Part.of(encoder_file)}
+    parts = {ENCODER: _GraphInFile.of(encoder_file)}
     encoder = parts[ENCODER].model.graph
     outputs: dict[str, Any] = {value.name: value for value in encoder.output}
     if first:
@@ -176,7 +176,7 @@ def _parts_before(
     return parts
 
 
-def _gather_weights(part: _Part, tensors: Iterable[TensorProto], folder: Path, name: str) -> None:
+def _gather_weights(part: _GraphInFile, tensors: Iterable[TensorProto], folder: Path, name: str) -> None:
     """Copy the weights into a file in `folder`, but for those that are in a file of their own there already."""
     own_files = {Path(file) for file in part.skeleton.weight_files()} if part.file.weights_folder == folder else set()
     copies: dict[tuple[str, int], TensorProto] = {}  # By where they came from, since a table may be listed twice.

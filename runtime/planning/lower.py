@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tightrope.nodes.base import Lowered, Op
 from tightrope.runtime.graph.parts import type_at
-from tightrope.runtime.graph.ports import Port
+from tightrope.runtime.graph.ports import ModelInput
 from tightrope.runtime.graph.steps import Call, Copy, Graph, Infer, Loop, ModelUse, Placement, Read, Repeat, Step
 from tightrope.runtime.graph.walk import StepVisitor, walk, with_body
 from tightrope.schemas.facts import ModelFile, Settings, Source
@@ -142,7 +142,7 @@ class _BlockLowering(StepVisitor):
         model = f"{call.name} (on {device.settings.device})"
         file = ModelFile(model, data=as_text(lowered).encode())
         source = Source(file, device.settings.engine, Signature(lowered.inputs, lowered.outputs))
-        ports = {name: Port(kind) for name, kind in lowered.inputs.items()}
+        ports = {name: ModelInput(kind) for name, kind in lowered.inputs.items()}
         tables.models[model] = ModelUse(ModelSpec(), source, ports, is_lowered=True)
         tables.placements[model] = replace(device, settings=Settings(*device.backend), reason=reason)
         if lowered.after:

@@ -20,6 +20,7 @@ from tightrope.runtime import cache
 from tightrope.runtime.backends.measuring import guess_note
 from tightrope.runtime.backends.steps import Measurement, OptimisedPart, Part, Steps, type_of_known
 from tightrope.runtime.onnx.pieces import Cutter, Span
+from tightrope.runtime.preparing.forced_sizes import forced_probes
 from tightrope.runtime.preparing.growth import find_growth
 from tightrope.runtime.preparing.passes import RealPass, known_inputs, trace_pass
 from tightrope.runtime.preparing.probes import AxisGuess, DeclaredShape, axis_guesses
@@ -89,6 +90,7 @@ def _cut_or_whole(steps: Steps, job: Job, earlier_notes: Sequence[str], may_be_f
         return _Preparation(steps, job, notes, may_be_frugal).of_own_format(whole_part)
     if job.segment_bytes and job.file.data is None:
         cutter = Cutter(job.file, job.segment_bytes, job.strips_for)
+        job = _with_accepted_probes(steps, job, cutter)
         if job.strips_for is not None:
             cut_into_strips(steps, cutter, _guesses_for(job, cutter))
         spans = cutter.spans()
@@ -102,8 +104,23 @@ def _cut_or_whole(steps: Steps, job: Job, earlier_notes: Sequence[str], may_be_f
         else:
             notes.append("not cut: no place between its layers divides its weights")
     cutter = Cutter(job.file, None)
+    job = _with_accepted_probes(steps, job, cutter)
     spans = cutter.spans() if job.file.data is None else [cutter.as_given()]
     return _Preparation(steps, job, notes, may_be_frugal).of_onnx(cutter, spans)
+
+
+def _with_accepted_probes(steps: Steps, job: Job, cutter: Cutter) -> Job:
+    """Where the model takes no size that was guessed, plan for the sizes that its weights force instead."""
+    model = cutter.skeleton.model
+
+    def is_accepted(probes: Mapping[str, Probe]) -> bool:
+        inputs = known_inputs(probes)
+        return steps.infer_types(model, [inputs[name] for name in cutter.input_types]) is not None
+
+    guesses = _guesses_for(job, cutter)
+    if not any(axis.is_side for axis in guesses[0].axes) or any(map(is_accepted, _probes_to_try(guesses))):
+        return job
+    return replace(job, probes=forced_probes(model.graph, guesses[0], is_accepted) or job.probes)
 
 
 class _Preparation:
@@ -153,9 +170,7 @@ class _Preparation:
     def _candidates(self, guesses: Sequence[AxisGuess]) -> Iterator[RealPass]:
         """Give a pass for each size of input that the model may take and that may fit, the planned size first."""
         small = min(spare_bytes(), _SMALL_PROBE_BYTES) if self._steps.has_work_block else spare_bytes() // 2
-        smaller = [guess.probes_at(sizes) for guess in guesses for sizes in guess.smaller_sizes()]
-        longer = [guess.probes_at(sizes) for guess in guesses for sizes in guess.longer_sizes()]
-        choices = _distinct([*smaller, *longer])
+        choices = _probes_to_try(guesses)
         is_any_accepted = False
         smallest: tuple[int, Mapping[str, Probe]] | None = None
         for probes in choices:
@@ -277,5 +292,9 @@ def _total_bytes(probes: Mapping[str, Probe]) -> int:
     return sum(probe.type.nbytes for probe in probes.values())
 
 
-def _distinct(choices: Sequence[Mapping[str, Probe]]) -> list[Mapping[str, Probe]]:
-    return list({tuple(probe.type for probe in probes.values()): probes for probes in choices}.values())
+def _probes_to_try(guesses: Sequence[AxisGuess]) -> list[Mapping[str, Probe]]:
+    """Give the planned inputs, then smaller ones, then longer ones, with no size twice."""
+    smaller = [guess.probes_at(sizes) for guess in guesses for sizes in guess.smaller_sizes()]
+    longer = [guess.probes_at(sizes) for guess in guesses for sizes in guess.longer_sizes()]
+    by_types = {tuple(probe.type for probe in probes.values()): probes for probes in (*smaller, *longer)}
+    return list(by_types.values())

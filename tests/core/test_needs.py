@@ -114,3 +114,28 @@ def test_a_child_cannot_take_more_than_its_room():
         assert call_in_child("filling", np.ones, 3).tolist() == [1, 1, 1]
         with pytest.raises(ChildOutOfMemory, match="filling needs about"):
             call_in_child("filling", np.ones, GiB // 8)
+
+
+@pytest.mark.parametrize(
+    ("given", "kernel", "stride", "positions"),
+    [((1, 20, 300), (3,), 2, 150), ((1, 5, 176, 176), (16, 16), 16, 121)],
+    ids=["sound", "picture"],
+)
+def test_sizes_that_the_weights_force_on_free_axes_are_found(given, kernel, stride, positions, tmp_path):
+    random = np.random.default_rng(0)
+    sides = len(kernel)
+    nodes = [
+        node("Conv", ["x", "kernel"], ["features"], strides=[stride] * sides, pads=[kernel[0] % 2] * 2 * sides),
+        node("Reshape", ["features", "flat_shape"], ["flat"]),
+        node("Transpose", ["flat"], ["tokens"], perm=[0, 2, 1]),
+        node("Add", ["tokens", "table"], ["y"]),
+    ]
+    weights = {
+        "kernel": random.random((8, given[1], *kernel), np.float32),
+        "flat_shape": np.array([0, 8, -1]),
+        "table": random.random((positions, 8), np.float32),
+    }
+    proto = model(nodes, {"x": ["batch", "channels", "height", "width"][: len(given)]}, {"y": None}, weights)
+    _, facts = prepared(proto, tmp_path, x=floats(1, *[64] * (len(given) - 1)))
+    assert facts.probed["x"].type == floats(*given)
+    assert facts.sizes_for({"x": floats(*given)}).output_bytes == {"y": positions * 8 * 4}

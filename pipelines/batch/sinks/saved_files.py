@@ -11,7 +11,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from tightrope.batch.items import ItemOutcome, Label, Piece
+from tightrope.batch.items import ItemOutcome, Label, NewPart
 from tightrope.reports.media import ENCODING_BYTES, MediaFile, with_files
 from tightrope.schemas.errors import KeyPath, TightropeError
 from tightrope.schemas.types import UNKNOWN, RecordType
@@ -33,7 +33,7 @@ class SavedFiles:
         pieces = 0
         for outcome in finished:
             result: Any = outcome.result
-            if isinstance(result, Piece):
+            if isinstance(result, NewPart):
                 pieces += 1
                 with suppress(OSError):  # Saving the whole output will fail too, and say why.
                     path = (result.output, f"part{pieces}")

@@ -21,7 +21,7 @@ from tightrope.schemas.errors import TightropeError
 
 if TYPE_CHECKING:
     from tightrope.batch.items import Display, Sink
-    from tightrope.batch.local_job import Job
+    from tightrope.batch.local_job import BatchJob
     from tightrope.batch.sinks.results_file import ResultsFile
     from tightrope.batch.sinks.updated_file import UpdatedFile
 
@@ -145,7 +145,7 @@ def command(source: str, setup: Setup, **given: Any) -> None:
 
     PIPELINE is a file or a built-in's name. An item that fails does not stop the rest; the exit status is then 1.
     """
-    from tightrope.batch.local_job import Extras, Job, in_this_process
+    from tightrope.batch.local_job import BatchJob, Extras, in_this_process
     from tightrope.batch.sinks.json_lines import JsonLines
     from tightrope.batch.sinks.results_file import ResultsFile
     from tightrope.batch.sinks.table import Table
@@ -204,7 +204,7 @@ def command(source: str, setup: Setup, **given: Any) -> None:
             from tightrope.batch.ray_job import on_ray
 
             finished = on_ray(options.address, source, options.shown, setup, document, inputs, written)
-            job = Job(stack.enter_context(finished), inputs.count)
+            job = BatchJob(stack.enter_context(finished), inputs.count)
         done, failed = _deliver(job, written, display, log_errors=not is_watched, hides_progress=shows_pieces)
     if failed:
         faults.append(f"{failed:,} of {done:,} {'item' if done == 1 else 'items'} failed")
@@ -219,15 +219,15 @@ def _print_stats(table: str) -> None:
 
 
 def _deliver(
-    job: Job, file: Sink | None, display: Display | None, *, log_errors: bool, hides_progress: bool
+    job: BatchJob, file: Sink | None, display: Display | None, *, log_errors: bool, hides_progress: bool
 ) -> tuple[int, int]:
     """Write each new result under a progress bar. Give how many items there were, and how many failed."""
-    from tightrope.batch.items import AlreadyWritten, Piece
+    from tightrope.batch.items import AlreadyWritten, NewPart
 
     done = failed = 0
     with progress(job.count, hidden=hides_progress) as advance:
         for outcome in job.outcomes:
-            if isinstance(outcome.result, Piece):
+            if isinstance(outcome.result, NewPart):
                 if display:
                     display.write_piece(outcome.label, *outcome.result)
                 continue

@@ -54,7 +54,7 @@ def infer_tensors(model: ModelProto, inputs: Sequence[Known], options: Mapping[s
             is_small = np.prod(constant.dims) <= _MOST_KEPT_NUMBERS
             kind = TensorType(FROM_ONNX[constant.data_type], tuple(constant.dims))
             known[constant.name] = numpy_helper.to_array(constant) if is_small else kind
-    return None if _is_too_short(model.graph, known) else known
+    return None if _is_too_short(model.graph, known) or _has_other_channels(model.graph, known) else known
 
 
 def settled_tensors(model: ModelProto, options: Mapping[str, Any]) -> frozenset[str]:
@@ -137,5 +137,18 @@ def _is_too_short(graph: GraphProto, known: Mapping[str, Known]) -> bool:
             continue
         given, made = known[node.input[0]].shape, known[node.output[0]].shape
         if given is not None and made is not None and all(given) and not all(made):
+            return True
+    return False
+
+
+def _has_other_channels(graph: GraphProto, known: Mapping[str, Known]) -> bool:
+    """Inference does not compare the channels of a convolution's input with those of its kernel."""
+    kernels = {weight.name: weight.dims for weight in graph.initializer}
+    for node in graph.node:
+        if node.op_type != "Conv" or node.domain or node.input[0] not in known or node.input[1] not in kernels:
+            continue
+        groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+        given = known[node.input[0]].shape
+        if given is not None and given[1] not in (None, groups * kernels[node.input[1]][1]):
             return True
     return False

@@ -166,29 +166,16 @@ class DriverBackend(Backend):
         options = cls.check_options(spec.options, folder)
         settings = Settings("", spec.device or "auto", options=options, shapes=spec.shapes)
         if settings.device != "auto":
-            return cls(settings.device)._inspect(file, settings)
+            return _inspection(cls(settings.device), file, settings)
         failures = []
         for device in cls.devices():
             try:
-                return cls(device.name)._inspect(file, replace(settings, device=device.name))
+                return _inspection(cls(device.name), file, replace(settings, device=device.name))
             except EngineError as error:
                 failures.append(error)
         if failures:
             raise failures[0]
         raise EngineError(f"{cls.library} finds no device here to load {file.label} on")
-
-    def _inspect(self, file: ModelFile, settings: Settings) -> Inspection:
-        def describe() -> Inspection:
-            spec = self.spec_of(file, settings)
-            with _naming_in_errors(file), self.trial_worker() as link:
-                found: Description = link.call("ask_driver", "describe", spec)
-            if file.entry and not found.entries:
-                raise PipelineError(f"{file.label} holds one model, so it needs no `entry`")
-            inputs = {name: _type_of(port) for name, port in found.inputs.items()}
-            outputs = {name: _type_of(port) for name, port in found.outputs.items()}
-            return Inspection(Signature(inputs, outputs, spec.nbytes, entries=tuple(found.entries)))
-
-        return _remembered(Memo("signatures", self.key_of(file, settings), file.label, Inspection), file, describe)
 
     @classmethod
     def prepare(cls, job: Job) -> ModelFacts:
@@ -292,3 +279,17 @@ def _type_of(port: Port) -> TensorType:
     shape = None if port.shape is None else tuple(size if size > 0 else None for size in port.shape)
     quantization = Quantization(tuple(port.scale), tuple(port.zero_point) or (0,), port.axis) if port.scale else None
     return TensorType(port.dtype, shape, quantization)
+
+
+def _inspection(backend: DriverBackend, file: ModelFile, settings: Settings) -> Inspection:
+    def describe() -> Inspection:
+        spec = backend.spec_of(file, settings)
+        with _naming_in_errors(file), backend.trial_worker() as link:
+            found: Description = link.call("ask_driver", "describe", spec)
+        if file.entry and not found.entries:
+            raise PipelineError(f"{file.label} holds one model, so it needs no `entry`")
+        inputs = {name: _type_of(port) for name, port in found.inputs.items()}
+        outputs = {name: _type_of(port) for name, port in found.outputs.items()}
+        return Inspection(Signature(inputs, outputs, spec.nbytes, entries=tuple(found.entries)))
+
+    return _remembered(Memo("signatures", backend.key_of(file, settings), file.label, Inspection), file, describe)

@@ -37,7 +37,7 @@ class PrecisionRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class _Choice:
+class _ChosenVariants:
     variants: dict[str, Variant]
 
 
@@ -63,7 +63,7 @@ def choice_key(request: PrecisionRequest, *circumstances: Any) -> str:
 
 def remembered_variants(key: str) -> dict[str, Variant] | None:
     """Give the variants that were chosen before, if they and their int8 copies are still in the cache."""
-    choice = Memo("precisions", key, "", _Choice).read()
+    choice = Memo("precisions", key, "", _ChosenVariants).read()
     if choice is None:
         return None
     copies = [variant.int8_key for variant in choice.variants.values() if variant.int8_key]
@@ -71,7 +71,7 @@ def remembered_variants(key: str) -> dict[str, Variant] | None:
 
 
 def remember_variants(key: str, variants: dict[str, Variant]) -> None:
-    Memo("precisions", key, ", ".join(variants), _Choice).keep(_Choice(variants))
+    Memo("precisions", key, ", ".join(variants), _ChosenVariants).keep(_ChosenVariants(variants))
 
 
 def with_variants(request: PrecisionRequest, variants: Mapping[str, Variant]) -> Graph:

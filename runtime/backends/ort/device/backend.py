@@ -31,7 +31,7 @@ class OrtDeviceBackend(OrtBackend):
         self._options: Mapping[str, Any] | None = None  # The first model's, with which the device is reached.
 
     @cached_property
-    def _connection(self) -> DeviceConnection:
+    def connection(self) -> DeviceConnection:
         return connect(self._provider, self._options or {})
 
     @property
@@ -52,7 +52,7 @@ class OrtDeviceBackend(OrtBackend):
         backend = cls(job.settings.device)
         backend.expect(job.settings)
         try:
-            return ways_for_device(job, backend.identity(), backend._connection)
+            return ways_for_device(job, backend.identity(), backend.connection)
         except EngineError as error:
             raise EngineError(f"{job.file.label}: {error}") from None
 
@@ -61,17 +61,17 @@ class OrtDeviceBackend(OrtBackend):
         return cache.key_of(super().identity(), self.device, plugin)
 
     def start(self) -> None:
-        self._connection.synchronise()
+        self.connection.synchronise()
 
     def describe(self) -> Device:
-        return self._connection.device
+        return self.connection.device
 
     def used_bytes(self) -> int | None:
         return self._provider.used_bytes()
 
     def open(self, file: ModelFile, segment: Segment, settings: Settings, threads: int) -> Model:
         source = cache.folder_of("segments", segment.key) if file.data is None else file.data
-        return DeviceModel(self._connection, source, DeviceRecipe(**segment.recipe), settings, segment.open_bytes)
+        return DeviceModel(self.connection, source, DeviceRecipe(**segment.recipe), settings, segment.open_bytes)
 
     def host_bytes(self, facts: ModelFacts) -> int:
         reaching = 0 if is_connected(self._provider) else DeviceRecipe(**facts.segments[0].recipe).reaching_bytes
@@ -79,32 +79,32 @@ class OrtDeviceBackend(OrtBackend):
 
     def resize_work(self, nbytes: int) -> None:
         """Each session has its own work memory, so the work block is only the room for tensors that await reuse."""
-        if self._connection.pool:
-            self._connection.pool.grant(self, nbytes)
+        if self.connection.pool:
+            self.connection.pool.grant(self, nbytes)
 
     def release_work(self) -> None:
-        self._connection.synchronise()
-        if self._connection.pool:
-            self._connection.pool.empty()
+        self.connection.synchronise()
+        if self.connection.pool:
+            self.connection.pool.empty()
 
     def close(self) -> None:
         if is_connected(self._provider):
             self.resize_work(0)
 
     def upload(self, array: Array) -> OrtTensor:
-        return self._connection.upload(array)
+        return self.connection.upload(array)
 
     def download(self, tensor: OrtTensor) -> Array:
-        return self._connection.download(tensor)
+        return self.connection.download(tensor)
 
     def empty(self, kind: TensorType) -> OrtTensor:
-        return self._connection.empty(kind)
+        return self.connection.empty(kind)
 
     def copy(self, source: OrtTensor, target: OrtTensor) -> None:
-        self._connection.copy(source, target)
+        self.connection.copy(source, target)
 
     def borrow(self, foreign: Any) -> OrtTensor | None:
-        return self._connection.borrow(foreign)
+        return self.connection.borrow(foreign)
 
     def lend(self, tensor: OrtTensor) -> Any:
         return tensor.lend() if self._provider.has_dlpack else None
