@@ -46,6 +46,7 @@ def contenders(data):
         "OpenVINO bf16": ("openvino", {"precision": "bf16"}),
         "Tightrope fastest 256MiB": ("tightrope", fastest),
         "load, run, drop": ("by_hand", {}),
+        "Tightrope 128MiB": ("tightrope", {"memory": "128MiB"}),
     }
 
 
@@ -132,6 +133,7 @@ def report(pipeline, rounds_of, truth, flops, limit):
         ("Tightrope 192MiB", best, "per_second"),
         ("Tightrope 192MiB", "usual script", "per_second"),
         ("Tightrope 160MiB", "Tightrope", "per_second"),
+        ("Tightrope 128MiB", "Tightrope", "per_second"),
         ("Tightrope fastest 256MiB", "OpenVINO bf16", "per_second"),
         ("Tightrope", "usual script", "latency_ms"),
         ("Tightrope", "usual script", "first_seconds"),
@@ -147,7 +149,7 @@ def draw(results, path):
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tightrope", "font.size": 9}
     figure, axes = plt.subplots(1, len(results), figsize=(5 * len(results), 3.6), layout="constrained", squeeze=False)
     for plot, (pipeline, rounds_of) in zip(axes[0], results.items(), strict=True):
-        for (name, rounds), marker in zip(rounds_of.items(), "oossP^^Dv", strict=False):
+        for (name, rounds), marker in zip(rounds_of.items(), "oossP^^DvX", strict=False):
             colour = "#c2410c" if name.startswith("Tightrope") else "#475569"
             peak = max(figures["peak_mib"] for figures in rounds)
             plot.scatter(peak, median_of(rounds, "per_second"), color=colour, marker=marker, s=36, label=name)

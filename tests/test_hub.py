@@ -181,7 +181,7 @@ def test_a_sharded_revision_outlives_the_hub(hub, bare):
 
 
 def test_another_architecture_is_refused_before_its_weights_come(hub):
-    config = b'{"architectures": ["BertModel"]}'
+    config = b'{"architectures": ["MambaModel"]}'
     hub.revisions["main"] = {"config.json": config, "model.safetensors": b"x", "onnx/int8.onnx": b"x"}
     error = hub.fetch("hf://owner/model")["error"]
     assert "optimum-cli export onnx --model owner/model" in error

@@ -7,6 +7,7 @@ cd "$(dirname "$0")/../.."
 source .ci/debian.sh
 work=$PWD/.tools/platforms/$name
 mkdir -p "$work"
+unset ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER # It is for the device tests, and makes onnxruntime print a warning.
 
 # unpack_debian ARCHITECTURE FOLDER PACKAGE...
 # Unpacks packages and their dependencies. Nothing is installed, so no handler for foreign programs is registered.

@@ -89,6 +89,7 @@ class Budget:
     floor: int  # Taken before any model is loaded: the interpreter and libraries, or a device's context.
     shares_ram: bool = False  # What it holds counts on the host as well.
     reserved: int = 0  # Held by open streams and waiting items when the plan was made.
+    start_up_peak: int = 0  # It can pass the floor, which is measured once the pages of libraries have been dropped.
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,6 +55,8 @@ class MemoryManager:
         self._floor = Floor(is_whole_process=is_whole_process, set_aside=set_aside)
         self._device_budgets: dict[str, Budget] = {}
         self._weights: dict[tuple[object, ...], Weights] = {}
+        self._library_bytes_before_children = 0
+        self._start_up_peak = 0
         self._engine_bytes: dict[BackendKey, int] = {}  # What each engine takes on its first run.
         self._library_bytes = 0  # The least that is counted for libraries, even while their pages are dropped.
         self.host_capacity = stated.get(HOST) or int(usable_bytes() * _USABLE_SHARE)
@@ -89,16 +91,20 @@ class MemoryManager:
 
     def measure_floor(self) -> None:
         """Bring the floor up to date with all that has been imported and read since loading began."""
+        if self._is_whole_process and not self._weights:
+            self._start_up_peak = max(self._start_up_peak, resident_bytes())
         self._release_free_memory()
         if self._is_whole_process and HOST in self.stated:
             self._library_bytes = max(self._library_bytes, allowance_for_libraries())
             if self._may_drop_libraries():
                 drop_library_pages()
+            else:  # A run that prepared nothing would still have the pages that were dropped for a child.
+                self._library_bytes = max(self._library_bytes, self._library_bytes_before_children)
         self._floor.while_loading(self._unexplained_bytes())
 
     def budgets(self) -> dict[str, Budget]:
         """Give what a plan has to work with in each place."""
-        host = Budget(self.host_capacity, HOST in self.stated, self._floor.nbytes)
+        host = Budget(self.host_capacity, HOST in self.stated, self._floor.nbytes, start_up_peak=self._start_up_peak)
         budgets = {HOST: host, **self._device_budgets}
         return {place: replace(budget, reserved=self.pools[place].reserved) for place, budget in budgets.items()}
 
@@ -145,6 +151,8 @@ class MemoryManager:
         """Trim, and if a child would still have little room, drop the pages of libraries too. No window may run."""
         self.trim()
         if self._may_drop_libraries() and self.room_for_children() < _AMPLE_CHILD_BYTES:
+            before = max(self._library_bytes_before_children, self._resident_library_bytes())
+            self._library_bytes_before_children = before
             self._library_bytes = max(self._library_bytes, _WAITING_LIBRARY_BYTES)
             drop_library_pages()
 

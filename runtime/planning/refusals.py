@@ -22,13 +22,13 @@ _MOST_ASSUMPTIONS_NAMED = 3
 def smallest_budgets(graphs: Sequence[Graph], budgets: Mapping[str, Budget]) -> dict[str, int]:
     """Give, for each place, the least that runs these pipelines on an ordinary item."""
     lean = leanest(graphs, [estimate_sizes(graph) for graph in graphs], budgets)
-    return {place: _with_margin(lean.committed(place), place) for place in budgets}
+    return {place: _smallest_budget(lean, place) for place in budgets}
 
 
 def pipelines_refusal(lean: RuntimePlan) -> BudgetError:
     """Explain why even this plan, which needs least, does not fit."""
     place = next(place for place, budget in lean.budgets.items() if lean.committed(place) > budget.capacity)
-    smallest = _with_margin(lean.committed(place), place)
+    smallest = _smallest_budget(lean, place)
     what = "this pipeline" if len(lean.plans) == 1 else f"these {len(lean.plans)} pipelines"
     too_little = f"{_stated(lean, place)} is too little for {what}{_assumptions(lean)}"
     return BudgetError.around_figure(f"{too_little}; the smallest budget that works is ", smallest, place=place)
@@ -80,6 +80,10 @@ def _budget_that_leaves(whole: RuntimePlan, place: str, need: int) -> tuple[int,
             break
         smallest = larger.firm_bytes(place) + need
     return _with_margin(smallest, place), place
+
+
+def _smallest_budget(lean: RuntimePlan, place: str) -> int:
+    return _with_margin(max(lean.committed(place), lean.budgets[place].start_up_peak), place)
 
 
 def _with_margin(nbytes: int, place: str) -> int:

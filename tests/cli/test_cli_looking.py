@@ -157,7 +157,7 @@ def test_drawing_stays_inside_the_budget(tightrope, marks):
     grey("in/a.jpg", (1920, 1080))
     grey("in/b.jpg", (4000, 3000))  # The pipeline reads an eighth of each side, but a drawing needs it whole.
     grey("in/c.jpg")
-    budget = 125
+    budget = 105
     done = watch([tightrope.program, "run", "marks.yaml", "in", "--json", "--draw", "out", "--memory", f"{budget}MiB"])
     assert done.peak <= budget * MiB
     assert (done.status, done.stdout.count('"outputs"')) == (1, 3), done.stderr

@@ -42,7 +42,7 @@ def widening():
 @pytest.mark.slow
 @pytest.mark.parametrize("shapes", [{}, {"x": [1, 1, "32..512", "32..512"]}])
 def test_dynamic_sizes_stay_inside_and_memory_falls_again(tmp_path, shapes):
-    spec = one_model(str(saved(widening(), tmp_path / "m.onnx")), shapes=shapes)
+    spec = one_model(str(saved(widening(), tmp_path / "m.onnx")), shapes=shapes, variant="whole")  # So, no strips.
     levels, answers, added, refusal = in_a_host_program(f"""
 pipeline, levels, answers = Pipeline({spec!r}, memory="260MiB"), [], []
 for side in (64, 128, 256, 384, 512, 64):

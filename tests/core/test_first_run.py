@@ -122,12 +122,12 @@ def test_a_voice_whose_length_input_decides_its_memory(first_run, tmp_path):
         "count": {"op": "python", "call": "count.py:of"},
         "y": {"op": "infer", "model": "m", "in": {"x": "x", "input_lengths": "count"}},
     }
-    np.save(tmp_path / "x.npy", ids := noise(1, 333))
+    np.save(tmp_path / "x.npy", ids := noise(1, 666))
     refused = first_run(spec, tmp_path / "x.npy", 144 * MiB)
     budget = named_budget(lines_of(refused)[0]["error"])
     done = first_run(spec, tmp_path / "x.npy", budget)
     assert budget <= 1.25 * done.peak_together
-    wanted = plain(proto, {"x": ids, "input_lengths": np.array([333])})["y"]
+    wanted = plain(proto, {"x": ids, "input_lengths": np.array([666])})["y"]
     np.testing.assert_allclose(lines_of(done)[0]["outputs"]["y"], wanted, atol=1e-3)
 
 

@@ -179,7 +179,8 @@ def test_the_client_transcribes_chats_and_speaks_with_the_built_ins(folder):
         texts = [chunk.choices[0].delta.content or "" for chunk in chunks]
         assert ("".join(texts), len(texts) > 4, last.usage) == (whole.choices[0].message.content, True, whole.usage)
 
-        sound = client.audio.speech.create(model="speak", voice="any", input="The weather is fine today.").content
+        text = "The weather is fine today, and we hope for good weather tomorrow."  # The voice varies from run to run.
+        sound = client.audio.speech.create(model="speak", voice="any", input=text).content
         assert "weather" in client.audio.transcriptions.create(model="transcribe", file=("a.wav", sound)).text
 
         with client.chat.completions.create(model="chat", messages=user("Tell a long story."), stream=True) as story:

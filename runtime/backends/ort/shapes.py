@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from tightrope.runtime.backends.ort.engine import cpu_session, session_options
 from tightrope.runtime.backends.ort.options import CUSTOM_OPS
@@ -88,6 +88,7 @@ def _exposed(original: ModelProto, inputs: Mapping[str, Known]) -> ModelProto:
             graph.input.append(helper.make_tensor_value_info(name, declared[name], tensor.shape))
         else:
             graph.initializer.append(numpy_helper.from_array(tensor, name))
+    _hide_nested_ifs(graph)
     weights: dict[str, ValueInfoProto] = {}
     _take_weights(graph, weights)
     graph.input.extend(weights.values())
@@ -96,6 +97,27 @@ def _exposed(original: ModelProto, inputs: Mapping[str, Known]) -> ModelProto:
     graph.node.append(helper.make_node("Shape", [_TO_FOLD], [f"{_TO_FOLD}/shape"]))
     graph.output.extend(ValueInfoProto(name=name) for node in graph.node for name in node.output if name)
     return model
+
+
+def _hide_nested_ifs(graph: GraphProto) -> None:
+    """Make the results of each If that holds another into inputs of unknown shape.
+
+    With sizes known, onnxruntime would inline their branches, and 1.32 can crash when those are nested.
+    """
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type != "If" or not _holds_an_if(node):
+            continue
+        results = list(zip(node.output, next(iter(subgraphs(node))).output, strict=True))
+        kinds = {name: result.type.tensor_type.elem_type or TensorProto.FLOAT for name, result in results}
+        del graph.node[index]
+        for name, kind in kinds.items():
+            graph.input.append(helper.make_tensor_value_info(f"{name}/unknown", kind, None))
+            graph.node.insert(index, helper.make_node("Identity", [f"{name}/unknown"], [name]))
+
+
+def _holds_an_if(node: NodeProto) -> bool:
+    return any(inner.op_type == "If" or _holds_an_if(inner) for body in subgraphs(node) for inner in body.node)
 
 
 def _take_weights(graph: GraphProto, taken: dict[str, ValueInfoProto]) -> None:
