@@ -60,7 +60,8 @@ def test_a_model_of_fixed_size_that_is_too_large_to_probe(answers_or_names_a_bud
     net = Net()
     x = net.conv(net.add("Relu", net.conv(net.add("Relu", net.conv("x", 3, 64)), 64, 64, (1, 1))), 64, 64, (1, 1))
     proto = net.finish(x, {"x": [1, 3, 1024, 1024]}, [2, 3])
-    assert answers_or_names_a_budget(proto, noise(1, 3, 1024, 1024), 256 * MiB) == 256 * MiB
+    # Each layer makes 256 MiB. Only the last one's must exist whole, for the mean that follows it.
+    assert 256 * MiB < answers_or_names_a_budget(proto, noise(1, 3, 1024, 1024), 256 * MiB) < 384 * MiB
 
 
 def test_a_layer_that_looks_at_everything_is_refused_inside_the_budget(answers_or_names_a_budget):
