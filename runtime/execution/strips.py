@@ -37,14 +37,23 @@ class StripRun:
         self._divided = [(array, axis) for array, axis in zip(self._inputs, self._strips.inputs, strict=True) if axis]
         self._units = min(array.shape[axis.index] // axis.step for array, axis in self._divided)
         self._outputs: list[Array] = []
+        # Where each input's strip is copied to. Fresh memory for every strip would cost more than the copying.
+        self._buffers: dict[int, Array] = {}
+        self._reserved = 0  # For those buffers.
         self._done = 0  # The entries of the outputs that have been filled.
         self._skipped_before = self._skipped_after = 0  # The units that the current strip leaves out.
 
     def run(self, whole_work: int, planned_scratch: int) -> Sequence[Array]:
         """Give the segment's outputs. `whole_work` is the estimate for one piece, and `planned_scratch` is reserved."""
-        least = self._strips.least_units
-        if self._units <= least:
+        if self._units <= self._strips.least_units:
             return self._engine.run(self._batch, self._segment, self._weights)
+        try:
+            return self._run_strips(whole_work, planned_scratch)
+        finally:
+            self._drop_buffers()
+
+    def _run_strips(self, whole_work: int, planned_scratch: int) -> Sequence[Array]:
+        least = self._strips.least_units
         unit_work = max(1.0, whole_work / self._units)
         most = self._units
         while not self._is_finished():
@@ -57,12 +66,14 @@ class StripRun:
             except Shortage:
                 if units == least:
                     raise
+                self._drop_buffers()
                 most = units // 2
             except EngineError:
                 if units == self._units or not self._batch.is_wanted():
                     raise
                 # The inputs may not fit each other. Only a run on the whole can say so, with their real sizes.
                 self._outputs = []
+                self._drop_buffers()
                 return self._engine.run(self._batch, self._segment, self._weights)
         return self._outputs
 
@@ -74,13 +85,23 @@ class StripRun:
         self._skipped_before = max(0, self._done - strips.margin) // strips.outputs.step
         self._skipped_after = max(0, self._units - self._skipped_before - units)
         views = [self._strip_of(array, axis) for array, axis in zip(self._inputs, strips.inputs, strict=True)]
-        copied_bytes = max(0, sum(view.nbytes for view in views if not view.flags.c_contiguous) - planned_scratch)
-        self._claim.reserve(copied_bytes, wait=units == strips.least_units)
-        try:
-            inputs = [view if view.flags.c_contiguous else view.copy() for view in views]
-            self._engine.run_on(inputs, self, self._batch, self._segment, self._weights, work)
-        finally:
-            self._claim.release(copied_bytes)
+        sizes = {index: view.size for index, view in enumerate(views) if not view.flags.c_contiguous}
+        if any(index not in self._buffers or self._buffers[index].size < size for index, size in sizes.items()):
+            self._drop_buffers()
+            beyond_plan = max(0, sum(views[index].nbytes for index in sizes) - planned_scratch)
+            self._claim.reserve(beyond_plan, wait=units == strips.least_units)
+            self._reserved = beyond_plan
+            self._buffers = {index: np.empty(size, views[index].dtype) for index, size in sizes.items()}
+        inputs = list(views)
+        for index, size in sizes.items():
+            inputs[index] = self._buffers[index][:size].reshape(views[index].shape)
+            np.copyto(inputs[index], views[index])
+        self._engine.run_on(inputs, self, self._batch, self._segment, self._weights, work)
+
+    def _drop_buffers(self) -> None:
+        self._buffers = {}
+        self._claim.release(self._reserved)
+        self._reserved = 0
 
     def _strip_of(self, array: Array, axis: StripAxis | None) -> Array:
         if axis is None:

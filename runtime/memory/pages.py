@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import math
 import mmap
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tightrope.runtime.system.memory import LINUX
-from tightrope.schemas.units import KiB
+from tightrope.schemas.units import KiB, MiB
 from tightrope.schemas.values import Array
 
 _LARGE_BYTES = 128 * KiB
+_HUGE_PAGE_BYTES = 2 * MiB
+_MADV_POPULATE_WRITE = 23  # From Linux 5.14. Python has no name for it.
 
 
 class Pages(mmap.mmap):
@@ -35,5 +38,15 @@ def pages_of(tensor: object) -> Pages | None:
 
 def array_in(pages: Pages | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Give an array that is yet to be filled, in these pages or in new ones."""
-    pages = pages or Pages(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    return np.ndarray(shape, dtype, pages)
+    return np.ndarray(shape, dtype, pages or _new_pages(math.prod(shape) * dtype.itemsize))
+
+
+def _new_pages(nbytes: int) -> Pages:
+    """Give pages that are resident already, which is quicker than one fault for each."""
+    if nbytes < _HUGE_PAGE_BYTES:
+        return Pages(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    pages = Pages(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):  # The whole is filled, so huge pages waste nothing.
+        with suppress(OSError):  # A kernel may lack either, and then the pages come as they are touched.
+            pages.madvise(advice)
+    return pages

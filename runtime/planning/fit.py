@@ -78,14 +78,19 @@ class _Fitter:
             # Lanes leave holes in each other's way, and a run that finds no room must start again, alone.
             slack = 1 / 4 if HOST in choice.resident else 1 / 8
             choice = self._if_it_fits(choice, replace(choice, work_slack=slack))
-            has_room = HOST in choice.resident or self._spare(choice) > choice.lanes * _ROOM_FOR_SECOND_SESSIONS
-            if has_room and gains_from_threads(self._graphs):
-                choice = self._if_it_fits(choice, replace(choice, has_all_thread_sessions=True))
+            if gains_from_threads(self._graphs, self._sizes):
+                choice = self._with_second_sessions(choice)
         extra_queue_bytes = min(self._spare(choice) // _QUEUE_SHARE, parts.MOST_EXTRA_QUEUE_BYTES)
         return self.plan_for(self._widened(replace(choice, extra_queue_bytes=extra_queue_bytes)))
 
     def _if_it_fits(self, choice: _Choice, better: _Choice) -> _Choice:
         return better if self.plan_for(better).fits() else choice
+
+    def _with_second_sessions(self, choice: _Choice) -> _Choice:
+        """Add the sessions that give a lone item all the cores, unless a tight budget would pay with its windows."""
+        both = self._if_it_fits(choice, replace(choice, has_all_thread_sessions=True))
+        has_room = HOST in choice.resident or self._spare(choice) > choice.lanes * _ROOM_FOR_SECOND_SESSIONS
+        return both if has_room or self._widened(both).batch_sizes == self._widened(choice).batch_sizes else choice
 
     def _spare(self, choice: _Choice) -> int:
         return self._budgets[HOST].capacity - self.plan_for(choice).committed(HOST)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tightrope.runtime.graph.plan import Sizes
 from tightrope.runtime.graph.steps import Graph
 from tightrope.schemas.facts import Scaling
 
@@ -22,8 +23,10 @@ def most_lanes(graphs: Sequence[Graph]) -> int:
     return max((graph.threads for graph in graphs), default=1)
 
 
-def gains_from_threads(graphs: Sequence[Graph]) -> bool:
+def gains_from_threads(graphs: Sequence[Graph], sizes: Sequence[Sizes]) -> bool:
     """Say whether a lone item is worth a second set of sessions, which use all the cores."""
+    if any(estimated.open_models for estimated in sizes):
+        return True  # They were timed on small inputs, which says nothing of large ones.
     timings = _timings(graphs)
     return not timings or any(scaling.two_threads > _NO_GAIN for _, scaling in timings)
 
