@@ -23,6 +23,7 @@ from tightrope.schemas.strips import LEAST_WORK_BYTES, StripAxis, Strips
 
 LARGE_BYTES = LEAST_WORK_BYTES
 _MATTERS = 1 / 16  # A tensor with less than this share of the model's largest does not decide its peak.
+_SMALL_SHARE = 1 / 5  # Of the most that must exist whole, at the ends of any stretch.
 _WORTH_TAKING_IN = 1 / 8  # Of the stretch's largest tensor.
 _MOST_OVERLAP = 1 / 10  # Of the axis. It may be twice that for the sake of the stretch's largest tensors.
 
@@ -79,18 +80,37 @@ class _Finder:
                 self._readers[name].add(position)
 
     def line(self) -> list[NodeProto | Stretch]:
+        drafts = self._worth_cutting(self._drafts())
+        taken = {position for draft in drafts.values() for position in draft.members}
+        line: list[NodeProto | Stretch] = []
+        for position, node in enumerate(self._flow.line):
+            if position in drafts:
+                line.append(self._finished(drafts[position]))
+            elif position not in taken:
+                line.append(node)
+        return line
+
+    def _drafts(self) -> dict[int, _Draft]:
+        """Give the best draft around each large tensor, by the position of its last node."""
         nodes = self._flow.line
         largest = max((self._made_bytes(node) for node in nodes), default=0)
         large = max(LARGE_BYTES, _MATTERS * largest)
         taken: set[int] = set()
-        line: list[NodeProto | Stretch] = []
+        drafts = {}
         for position in reversed(range(len(nodes))):
-            if position in taken:
-                continue
-            draft = self._best_draft(position) if self._touched_bytes(nodes[position]) > large else None
-            taken.update(draft.members if draft else ())
-            line.append(self._finished(draft) if draft else nodes[position])
-        return line[::-1]
+            is_large = position not in taken and self._touched_bytes(nodes[position]) > large
+            if is_large and (draft := self._best_draft(position)):
+                drafts[position] = draft
+                taken.update(draft.members)
+        return drafts
+
+    def _worth_cutting(self, drafts: Mapping[int, _Draft]) -> dict[int, _Draft]:
+        """Leave out the drafts that would hardly lower the peak, since the tensors at each cut are copied."""
+        line = self._flow.line
+        end_bytes = {last: self._entering_bytes(draft) + self._made_bytes(line[last]) for last, draft in drafts.items()}
+        small = _SMALL_SHARE * max(end_bytes.values(), default=0)
+        # A tensor that is larger than the ends of its stretch may grow faster too, as the scores of attention do.
+        return {last: draft for last, draft in drafts.items() if draft.largest_bytes > min(small, end_bytes[last])}
 
     def _made_bytes(self, node: NodeProto) -> int:
         return sum(map(self._tensors.nbytes, node.output))
