@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
+from tightrope.schemas.documented import DocumentedModel
 from tightrope.schemas.errors import did_you_mean
 from tightrope.schemas.signature import Signature
 from tightrope.schemas.types import UNKNOWN, PhotoType, TensorType, Type
@@ -99,7 +100,7 @@ def expect(given: Type, kind: type[T], port: str | None = None) -> T:
     raise Mismatch(f"needs {kind()}", port, advice=advice)
 
 
-class Op(BaseModel):
+class Op(DocumentedModel):
     """A host computation. Its fields are its parameters, and the parameters of `run` are its ports.
 
     `contract` takes a type for each port and gives a `Contract`, or raises `Mismatch`. It is called with vague types
@@ -109,7 +110,7 @@ class Op(BaseModel):
     A port named `frame` need not be wired: it gets the `Frame` of the image that the first port's value came from.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     if TYPE_CHECKING:
 

@@ -1,5 +1,7 @@
 """A pipeline as its author wrote it. Validators normalise short forms and do no I/O."""
 
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
 from __future__ import annotations
 
 import os
@@ -9,7 +11,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -20,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from tightrope.schemas.documented import DocumentedModel
 from tightrope.schemas.dtypes import DType
 from tightrope.schemas.facts import HOST
 from tightrope.schemas.units import parse_size
@@ -62,8 +64,8 @@ Axis = Annotated[int | str | tuple[int, ...], AfterValidator(_check_axis)]
 FreeAxis = Annotated[PositiveInt | None, BeforeValidator(lambda size: None if size in (-1, "?") else size)]
 
 
-class _Spec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, use_attribute_docstrings=True)
+class _Spec(DocumentedModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, defer_build=True)
 
 
 class Constant(_Spec):

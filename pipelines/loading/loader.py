@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from tightrope.loading import limits
 from tightrope.loading.files import find_pipeline
@@ -17,6 +17,7 @@ from tightrope.loading.partial_spec import validate
 from tightrope.loading.yaml_file import YamlFile, read_yaml
 from tightrope.nodes.registry import input_kind
 from tightrope.schemas.document import Document
+from tightrope.schemas.documented import DocumentedModel
 from tightrope.schemas.errors import KeyPath, PipelineError, Problem
 from tightrope.schemas.spec import Location, NodeSpec, PipelineSpec
 from tightrope.schemas.validation import problems_from, show
@@ -35,10 +36,10 @@ def load(
     return _DocumentLoader().from_data(source, None, settings, (), 0)
 
 
-class Include(BaseModel):
+class Include(DocumentedModel):
     """Include another pipeline. Its inputs are this node's ports, and its outputs are this node's fields."""
 
-    model_config = ConfigDict(extra="forbid", defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
     file: Location
     """A pipeline file, or else a built-in's name."""

@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from tightrope.authoring.catalogue import built_in_ops, description
 from tightrope.authoring.draft import inline
+from tightrope.schemas.documented import field_docstrings
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "ops.md"
 HEADING = """\
@@ -28,9 +29,9 @@ def ports(op):
     return f"Ports: {', '.join(names)}."
 
 
-def row(name, field):
+def row(name, field, docstrings):
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    meaning = " ".join((field.description or "").split())
+    meaning = " ".join((field.description or docstrings.get(name, "")).split())
     if choices:
         meaning += f" One of {', '.join(f'`{each}`' for each in choices)}."
     stated = "" if field.default in (None, {}) else f"`{inline(field.default)}`"
@@ -40,7 +41,8 @@ def row(name, field):
 
 
 def section(name, op):
-    rows = [row(*each) for each in sorted(op.model_fields.items(), key=lambda each: each[0] not in op.__annotations__)]
+    fields = sorted(op.model_fields.items(), key=lambda each: each[0] not in op.__annotations__)
+    rows = [row(name, field, field_docstrings(op)) for name, field in fields]
     table = "\n".join(["| Parameter | Default | Meaning |", "|---|---|---|", *rows]) if rows else ""
     return "\n\n".join(filter(None, [f"## {name}", description(op), ports(op), table]))
 
