@@ -107,3 +107,25 @@ def test_convolutions_agree_on_infinities_and_nan(tmp_path, variant, activation)
     x = random(1, 64, 24, 24)
     segments = behaves_as_the_original(proto, tmp_path, [x, *spoiled(x)], variant=variant)
     assert (segments > 1) == (variant == "cut")
+
+
+def test_sizes_that_cross_a_cut_as_scalars_still_reach_a_resize(tmp_path):
+    nodes = [node("Shape", ["x"], ["shape"])]
+    for side, axis in (("height", "two"), ("width", "three")):
+        nodes.append(node("Gather", ["shape", axis], [side]))
+    nodes += [
+        node("Conv", ["x", "first"], ["a"], strides=[2, 2]),
+        node("Conv", ["a", "second"], ["b"]),
+        node("Conv", ["b", "third"], ["c"]),
+        node("Unsqueeze", ["height", "zero"], ["heights"]),
+        node("Unsqueeze", ["width", "zero"], ["widths"]),
+        node("Concat", ["heights", "widths"], ["sides"], axis=0),
+        node("Cast", ["sides"], ["whole_sides"], to=TensorProto.INT64),
+        node("Shape", ["c"], ["leading"], end=2),
+        node("Concat", ["leading", "whole_sides"], ["sizes"], axis=0),
+        node("Resize", ["c", "", "", "sizes"], ["y"], mode="linear"),
+    ]
+    weights = {"two": np.array(2), "three": np.array(3), "zero": np.array([0]), "first": random(1300, 3, 1, 1)}
+    weights |= {"second": random(1300, 1300, 1, 1) / 40, "third": random(1299, 1300, 1, 1) / 40}
+    proto = model(nodes, {"x": [1, 3, "h", "w"]}, {"y": None}, weights)
+    assert behaves_as_the_original(proto, tmp_path, [random(1, 3, 6, 8)], atol=1e-3) > 1

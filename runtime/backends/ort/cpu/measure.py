@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+import onnx
 from onnx import TypeProto
 
 from tightrope.runtime.backends.base import WorkExceeded
@@ -17,7 +18,7 @@ from tightrope.runtime.backends.ort.cpu import mapping
 from tightrope.runtime.backends.ort.cpu.arena import ARENA
 from tightrope.runtime.backends.ort.cpu.model import CpuModel, CpuRecipe
 from tightrope.runtime.backends.steps import ProbeFeed
-from tightrope.runtime.cache import WEIGHTS_FILE
+from tightrope.runtime.cache import MODEL_FILE, WEIGHTS_FILE
 from tightrope.runtime.onnx.inspect import type_of_output
 from tightrope.runtime.system.child import spare_bytes
 from tightrope.runtime.system.memory import status_bytes, trim_heap
@@ -102,6 +103,18 @@ def arena_bytes_of(source: Path | bytes, recipe: CpuRecipe, settings: Settings) 
     return found[0] + STRAY_BYTES
 
 
+def _declare_scalars(types: Sequence[TypeProto], model_file: Path) -> None:
+    """A session gives one shape for a scalar and for an unknown rank, but the graph that it saved tells them apart.
+
+    The next segment must know: onnxruntime refuses a Resize whose sizes are put together from inputs of unknown rank.
+    """
+    outputs = onnx.load(model_file, load_external_data=False).graph.output
+    for kind, output in zip(types, outputs, strict=True):
+        saved = output.type.tensor_type
+        if saved.HasField("shape") and not saved.shape.dim:
+            kind.tensor_type.shape.SetInParent()
+
+
 def measure_opening(source: Path | bytes, recipe: CpuRecipe, settings: Settings, weight_bytes: int) -> OpenSizes:
     """Open the segment once, and decide from what that took whether unloading can just drop its pages."""
     ARENA.grant(None, _LEAST_WORK_BYTES)
@@ -113,6 +126,8 @@ def measure_opening(source: Path | bytes, recipe: CpuRecipe, settings: Settings,
         anonymous = max(0, status_bytes("RssAnon") - before)
         mapped = sum(end - start for start, end in model.ranges)
         types = [type_of_output(output) for output in model.session.get_outputs()]
+    if isinstance(source, Path):
+        _declare_scalars(types, source / MODEL_FILE)
     # The search for `arena_bytes` leaves up to an eighth of it untouched, which runs may then use.
     heap = max(0, anonymous - int(recipe.arena_bytes / (1 + _PRECISION))) + _SESSION_BYTES
     if not mapping.can_drop_pages():
