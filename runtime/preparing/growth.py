@@ -106,9 +106,10 @@ def find_growth(
         {name: tensors([name]) for name in sorted(parts[-1].part.model_outputs) if knows_outputs},
         strips=strips,
     )
+    if knows_outputs:
+        growth = replace(growth, made=tuple(tensors(optimised.part.outputs) for optimised in parts))
     if traced and is_derived:
-        made = tuple(tensors(optimised.part.outputs) for optimised in parts)
-        growth = replace(growth, made=made, output_shapes={name: traced.shape(name) for name in growth.outputs})
+        growth = replace(growth, output_shapes={name: traced.shape(name) for name in growth.outputs})
     if steps.has_work_block:
         growth = replace(growth, fixed_work_bytes=_FIXED_WORK_BYTES if knows_outputs else _UNMEASURED_BYTES)
     return Findings(_raised_to(probe, growth, parts) if probe else growth, is_derived)

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import importlib
 import logging
 import os
 import pickle
@@ -222,8 +221,10 @@ def _limit_self(room: int, code_bytes: int) -> None:
         return
     import resource
 
-    # Importing numpy reserves a large buffer that it does not touch, which must not count against the room.
-    importlib.import_module("numpy")
+    import numpy as np
+
+    # Importing numpy, and its first product, each reserve a large buffer that they hardly touch. Those must not count.
+    np.ones((2, 4096), np.float32) @ np.ones(4096, np.float32)
     _use_small_stacks()
     untouched = status_bytes("VmData") - status_bytes("RssAnon")
     limit = untouched + room - code_bytes
