@@ -81,6 +81,7 @@ class _Estimator(StepVisitor):
         self._lengths: dict[int, int | None] = {}
         self._assumed: dict[str, Type] = {}
         self._open_models: set[str] = set()
+        self._loop_depth = 0
         self._waiting_slots: set[int] = set()  # Their sizes depend on a model that has not been measured.
         self.probes: dict[str, Probes] = {}  # For each model that has not been measured.
         self.waiting_models: set[str] = set()  # Their probes read such a slot.
@@ -144,7 +145,9 @@ class _Estimator(StepVisitor):
             most = over.shape[0]
             self._set(step.element, TensorType(over.dtype, over.shape[1:]))
         self._pass_on_waiting((step.over,), step.element)
+        self._loop_depth += 1
         self.visit_block(step.steps)
+        self._loop_depth -= 1
         self._pass_on_waiting((step.over, step.result), step.output)
         self._lengths[step.output] = most
         result = self._type(step.result)
@@ -201,7 +204,8 @@ class _Estimator(StepVisitor):
         self._values[read.slot] = max(self._values.get(read.slot, 0), example.nbytes)
         if not certain.is_concrete and port.bounds is None and not port.type.is_concrete:
             self._assumed.setdefault(f"{step.model}.{name}", example)
-            if not estimated.is_concrete or _SMALL_PHOTO in self._item.values():
+            # The size of a loop's element, such as a crop, is only a guess.
+            if not estimated.is_concrete or self._loop_depth or _SMALL_PHOTO in self._item.values():
                 self._open_models.add(step.model)
         constant = self._graph.constants.get(read.slot)
         if constant is None or constant.size > TYPICAL_SIDE:
