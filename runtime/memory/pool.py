@@ -20,6 +20,7 @@ from tightrope.runtime.system.memory import THREAD_HEAP_BYTES, map_large_blocks,
 from tightrope.schemas.units import MiB
 
 NEAR_BYTES = 3 * MiB  # Real use within this of the budget, for each lane, calls for tidying the heap.
+_UNCHECKED_BYTES = 3 * MiB  # What small allocations and the pages of libraries may add between two readings.
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,9 +118,9 @@ class Pool:
         map_large_blocks()
         return True
 
-    def unexplained_bytes(self) -> int:
-        """Give the resident memory beyond all that is on the books. It is 0 where a host program adds to it."""
-        return max(0, resident_bytes() - self.fixed - self.used) if self.limits.is_whole_process else 0
+    def unexplained_bytes(self, margin: int = 0) -> int:
+        """Give the resident memory, plus `margin`, beyond what is on the books. It is 0 in a host program."""
+        return max(0, resident_bytes() + margin - self.fixed - self.used) if self.limits.is_whole_process else 0
 
     def evict_idle(self, unwanted: Iterable[Weights] | None = None) -> None:
         """Unload these weights, or else all weights and idle pages, as far as no window is using them."""
@@ -158,7 +159,7 @@ class Pool:
 
     def _make_room(self, nbytes: int, check_real_use: bool) -> None:
         # Estimates are upper bounds, but a library can surprise us. While idle weights remain, they absorb that.
-        unexplained = self.unexplained_bytes() if check_real_use else 0
+        unexplained = self.unexplained_bytes(_UNCHECKED_BYTES) if check_real_use else 0
         while self.fixed + self.used + unexplained + nbytes > self.limits.capacity:
             chosen = self._next_to_evict()
             # Fresh pages cost ten times what mapping weights does, so they go first only to keep what should stay.
