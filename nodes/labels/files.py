@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -51,8 +52,12 @@ class _Survey(NamedTuple):
 def read_labels(path: Path, require_room: RequireRoom = any_room) -> Names:
     """Give the names in a label file. Raises ValueError, naming the file and what it holds instead."""
     with _blaming(path):
-        # Names that are pasted from a web page have no-break spaces, which nobody would type in `classes`.
-        return _packed(((index, name.replace("\xa0", " ")) for index, name in _entries(path, require_room)), path)
+        return _packed(((index, _as_typed(name)) for index, name in _entries(path, require_room)), path)
+
+
+def _as_typed(name: str) -> str:
+    """Spell a name as one would type it in `classes`: with no no-break spaces, and with accents on their letters."""
+    return unicodedata.normalize("NFC", name.replace("\xa0", " "))
 
 
 def _packed(entries: Iterable[NameEntry], path: Path) -> Names:

@@ -96,6 +96,10 @@ def test_names_that_look_like_a_layout_stay_as_they_are(tmp_path, names):
     assert labels_from(tmp_path / "labels.txt", "\n".join(names)) == names
 
 
+def test_accents_that_are_stored_apart_are_joined_to_their_letters(tmp_path):
+    assert labels_from(tmp_path / "labels.txt", "cafe\u0301\nthe\u0301\nlait") == ["caf\xe9", "th\xe9", "lait"]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
