@@ -19,8 +19,10 @@ from tightrope.runtime.memory.manager import MemoryManager
 from tightrope.runtime.memory.weights import Weights
 from tightrope.runtime.planning.eviction import Cycle
 from tightrope.runtime.planning.needs import last_reader_of_inputs
+from tightrope.runtime.system.memory import major_faults
 from tightrope.schemas.document import Document
 from tightrope.schemas.facts import RunSizes
+from tightrope.schemas.units import MiB
 
 # It is told an event's kind (step, copy, load or unload), name, start and end, on the thread where it happened.
 Observer = Callable[[str, str, float, float], None]
@@ -28,6 +30,7 @@ Observer = Callable[[str, str, float, float], None]
 _LOAD_SHARE = 0.02  # Windows widen until loading takes no more of their time than this.
 _SHORT_SECONDS = 0.8  # Swapping also costs page faults, which are not timed, so shorter windows widen anyway.
 _SLOW_BYTES_PER_SECOND = 3e9  # Mapping pages that are in the page cache is several times faster.
+_MOST_BYTES_A_FAULT = 32 * MiB  # What the kernel reads ahead for one fault is less than this.
 _WINDOWS_BEFORE_SWITCHING = 3
 _QUICK_SECONDS = 0.02
 
@@ -131,6 +134,7 @@ class LoadedPipeline:
         self.window_size = 1  # It widens up to the plan's, as far as swapping calls for.
         self.is_quick = False  # Quick enough to run on the caller's thread, where Ctrl-C cannot interrupt an engine.
         self.reads_ahead = False  # Its weights come from slow storage.
+        self._major_faults = 0  # The count when the last window that loaded weights ended.
         self._stats = Stats()
         self._lock = threading.Lock()
         self._windows_run = 0
@@ -217,10 +221,13 @@ class LoadedPipeline:
                 return
             stats.loads.update(tally.loads)
             stats.load_seconds += tally.load_seconds
+            faults_before, self._major_faults = self._major_faults, major_faults()
             if self._windows_run <= self.bound.lanes:  # The first windows also open the sessions.
                 return
-            self.reads_ahead |= tally.load_bytes < tally.load_seconds * _SLOW_BYTES_PER_SECOND
-            loading_matters = seconds < _SHORT_SECONDS or tally.load_seconds > _LOAD_SHARE * seconds
+            # Mapped weights are read while they run, so for those only the faults tell of slow storage.
+            is_from_storage = (self._major_faults - faults_before) * _MOST_BYTES_A_FAULT > tally.load_bytes
+            self.reads_ahead |= is_from_storage or tally.load_bytes < tally.load_seconds * _SLOW_BYTES_PER_SECOND
+            loading_matters = self.reads_ahead or seconds < _SHORT_SECONDS or tally.load_seconds > _LOAD_SHARE * seconds
             if loading_matters and items >= self.window_size:
                 self.window_size = min(self.bound.plan.batch_sizes.window, 2 * self.window_size)
 

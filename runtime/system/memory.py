@@ -40,6 +40,7 @@ __all__ = [
     "THREAD_HEAP_BYTES",
     "WINDOWS",
     "libc",
+    "major_faults",
     "map_large_blocks",
     "reset_peak",
     "resident_bytes",
@@ -48,3 +49,12 @@ __all__ = [
     "usable_bytes",
     "usable_cores",
 ]
+
+
+def major_faults() -> int:
+    """Count the times that this process has waited for a page from storage. Windows does not tell, and gives 0."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt

@@ -100,7 +100,9 @@ class CpuModel(InPlaceModel):
             trim_heap(self._heap_bytes)
 
     def load(self) -> None:
-        if self.session is None and self._recipe.arena_bytes:
+        if self.session is not None:
+            return  # A run maps the pages that it touches, which is quicker than mapping them all beforehand.
+        if self._recipe.arena_bytes:
             with ARENA.emptied():
                 self._open()
         with ARENA:
