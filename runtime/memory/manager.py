@@ -18,6 +18,7 @@ from tightrope.runtime.memory.weights import Weights, bytes_of
 from tightrope.runtime.memory.work_block import WorkBlock
 from tightrope.runtime.system.libraries import drop_library_pages
 from tightrope.runtime.system.memory import (
+    LINUX,
     map_large_blocks,
     resident_bytes,
     trim_heap,
@@ -216,8 +217,9 @@ class MemoryManager:
         return engines + sum(weights.session_bytes for weights in opened.values() if not weights.model.must_open)
 
     def _may_drop_libraries(self) -> bool:
-        """Other engines and devices' drivers keep more of their code in use than the allowance covers."""
-        return self._is_whole_process and HOST in self.stated and self.work_blocks.keys() <= {(DEFAULT_ENGINE, "cpu")}
+        """Only Linux can, and other engines and drivers keep more of their code in use than the allowance covers."""
+        has_only_default_engine = self.work_blocks.keys() <= {(DEFAULT_ENGINE, "cpu")}
+        return LINUX and self._is_whole_process and HOST in self.stated and has_only_default_engine
 
     def _resident_library_bytes(self) -> int:
         loaded = (weights for weights in list(self.pools[HOST].loaded) if weights.is_loaded)
