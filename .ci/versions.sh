@@ -11,7 +11,7 @@ tests_on() {
     uv pip install --quiet --no-config --python "$environment" --editable . pytest hypothesis
     TIGHTROPE_TEST_ALL='' "$environment/bin/pytest" -q -o addopts=--import-mode=importlib \
         tests/core/test_{graphs,verifier}.py tests/test_loading.py tests/ops/test_image_{decode,geometry}.py \
-        tests/core/test_headline.py::test_bad_files_fail_alone_and_by_name
+        tests/memory/test_lending.py tests/core/test_headline.py::test_bad_files_fail_alone_and_by_name
 }
 
 tests_on 3.11 lowest-direct

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.memory import MiB, watch
 
-TIMED_RUNS = 3
+TIMED_RUNS = 7  # The first two or three still touch fresh pages.
 OURS = """
 from tightrope import BudgetError, Pipeline, Runtime
 nodes = {"y": {"op": "infer", "model": "m", "in": "x"}}

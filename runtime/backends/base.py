@@ -163,6 +163,13 @@ class Runner(ABC):
     def resize_work(self, nbytes: int) -> None:  # noqa: B027
         """Set the size of the work block that this backend's runs share. None of them is running."""
 
+    def lend_work(self, nbytes: int) -> bool:
+        """Keep runs out of this much of the work block, and free its pages, until the next call or `resize_work`.
+
+        It is for an engine to which resizing is costly. Any other returns False, and is resized instead.
+        """
+        return False
+
     def release_work(self) -> None:  # noqa: B027
         """Let the work block's pages go, if nothing is using them."""
 

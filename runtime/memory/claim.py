@@ -241,9 +241,11 @@ class Claim:
                     limit += self._stop_keeping_weights()
                 if self._try_limit(limit):
                     return
-            if may_shrink_others:
-                for shrink in pool.shrink_callbacks:
-                    shrink()
+            for shrink in pool.shrink_callbacks if may_shrink_others else ():
+                shrink()
+                with lock.mutex:
+                    if self._try_limit(limit):
+                        return
             with lock.mutex:
                 if not self._try_limit(limit):
                     raise self._shortage(limit, is_alone=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.backends.registry import DEFAULT_ENGINE
-from tightrope.runtime.graph.plan import QUEUE, RESERVED, WORK, Budget, RuntimePlan, with_tables
+from tightrope.runtime.graph.plan import QUEUE, RESERVED, WORK, Budget, RuntimePlan
 from tightrope.runtime.graph.steps import BackendKey, Graph
 from tightrope.runtime.memory.floor import Floor
 from tightrope.runtime.memory.library_pages import allowance_for_libraries, file_backed_bytes
@@ -146,7 +146,7 @@ class MemoryManager:
 
     def work_bytes(self, place: str) -> int:
         """Give the memory that the work blocks in the place have at present."""
-        return sum(with_tables(block.size) for block in self.work_blocks.values() if block.backend.place == place)
+        return sum(block.nbytes for block in self.work_blocks.values() if block.backend.place == place)
 
     def make_room_for_children(self) -> None:
         """Trim, and if a child would still have little room, drop the pages of libraries too. No window may run."""

@@ -2,6 +2,9 @@
 
 Its size is a fixed cost, with a share for each lane, until an item needs it larger. An engine that meets the cap fails
 the run and takes nothing more, which is what keeps the budget when an estimate is too low.
+
+Resizing can make an engine reopen every session. So when values or weights need the block's room, the engine is first
+asked to lend that room and to keep its extent. Only the allocator's tables then stay counted for the lent part.
 """
 
 from __future__ import annotations
@@ -12,16 +15,13 @@ from contextlib import contextmanager
 
 from tightrope.runtime.backends.base import Backend
 from tightrope.runtime.graph.plan import with_tables
-from tightrope.runtime.memory.claim import Claim
+from tightrope.runtime.memory.claim import Claim, Shortage
 from tightrope.runtime.memory.pool import Pool
 from tightrope.schemas.units import KiB, MiB
 
 _LEAST_BYTES = 64 * KiB
+_NEVER_LENT_BYTES = MiB  # Open sessions keep a little of the block.
 _WORTH_RELEASING = 12 * MiB
-
-
-def _growth(before: int, after: int) -> int:
-    return with_tables(after) - with_tables(before)
 
 
 class WorkBlock:
@@ -29,7 +29,8 @@ class WorkBlock:
 
     def __init__(self, backend: Backend, pool: Pool) -> None:
         self.backend = backend
-        self.size = 0
+        self.size = 0  # What runs may use.
+        self._extent = 0  # That, and what is lent.
         self._pool = pool
         self._planned = 0
         self._in_use = 0
@@ -37,13 +38,18 @@ class WorkBlock:
         self._turnstile = threading.Lock()  # First come, first served, so that small runs cannot starve a large one.
         self._mutex = threading.Lock()
         self._changed = threading.Condition(self._mutex)
-        pool.shrink_callbacks.append(self._shrink_to_least)
+        pool.shrink_callbacks += [self._lend_all, self._shrink_to_least]
+
+    @property
+    def nbytes(self) -> int:
+        """The pool counts this much for the block."""
+        return self._nbytes_at(self.size)
 
     def set_planned_size(self, nbytes: int) -> None:
         """Take the size that a new plan gives it. No run is in it, and the plan's fixed bytes include it."""
-        if nbytes != self.size:
+        if not nbytes == self.size == self._extent:
             self.backend.resize_work(nbytes)
-        self._planned = self.size = nbytes
+        self._planned = self.size = self._extent = nbytes
 
     def enter(self, claim: Claim, nbytes: int, *, takes_all: bool = False) -> int:
         """Wait for `nbytes` of the block, or for all of it, growing it if need be. Give the share for `leave`."""
@@ -67,8 +73,8 @@ class WorkBlock:
             spare = min(self._pool.spare, self._pool.room())
         growth = min(wanted * lanes - size, spare * 3 // 4)
         # Resizing reopens every session, which a small gain would not repay.
-        if growth > size // 2 and claim.add_fixed_if_spare(_growth(size, size + growth)):
-            self._grow_by(growth, counted=_growth(size, size + growth))
+        if growth > size // 2:
+            self._grow_if_spare(claim, size, size + growth)
         return self.size // lanes
 
     def leave(self, share: int) -> None:
@@ -89,8 +95,19 @@ class WorkBlock:
     def shrink_to_planned(self) -> None:
         self._shrink_to(self._planned)
 
-    def _shrink_to_least(self) -> None:
+    def _nbytes_at(self, size: int) -> int:
+        extent = max(size, self._extent)
+        return with_tables(extent) - (extent - size)
+
+    def _lend_all(self) -> None:
         """Make room for a large value. The block grows back when a run needs it."""
+        with self._resizing(counted=0):
+            if self.size > _NEVER_LENT_BYTES and self.backend.lend_work(self._extent - _NEVER_LENT_BYTES):
+                self.size = _NEVER_LENT_BYTES
+                self._largest = 0
+
+    def _shrink_to_least(self) -> None:
+        """Make that room where the engine cannot lend, or where lending is not enough."""
         self._shrink_to(_LEAST_BYTES)
 
     def _grow(self, claim: Claim, nbytes: int) -> None:
@@ -100,25 +117,43 @@ class WorkBlock:
         generous = self._planned if for_all_lanes <= self._planned else for_all_lanes * 5 // 4
         for wanted in (generous, nbytes * 5 // 4):
             helps = wanted > size and (nbytes > size or wanted >= for_all_lanes)
-            if helps and claim.add_fixed_if_spare(_growth(size, wanted)):
-                self._grow_by(wanted - size, counted=_growth(size, wanted))
+            if helps and self._grow_if_spare(claim, size, wanted):
                 return
-        if nbytes > size:
-            claim.add_fixed(_growth(size, nbytes))
-            self._grow_by(nbytes - size, counted=_growth(size, nbytes))
+        if nbytes <= size:
+            return
+        growth = self._nbytes_at(nbytes) - self._nbytes_at(size)
+        try:
+            claim.add_fixed(growth)
+        except Shortage as shortage:
+            if not shortage.is_alone or self._extent <= nbytes:
+                raise
+            self._shrink_to(size)  # The tables of the lent part are in the way. The caller tries again.
+        else:
+            self._grow_by(nbytes - size, counted=growth)
+
+    def _grow_if_spare(self, claim: Claim, size: int, wanted: int) -> bool:
+        growth = self._nbytes_at(wanted) - self._nbytes_at(size)
+        if not claim.add_fixed_if_spare(growth):
+            return False
+        self._grow_by(wanted - size, counted=growth)
+        return True
 
     def _grow_by(self, nbytes: int, *, counted: int) -> None:
         with self._resizing(counted):
-            self._resize(self.size + nbytes)
+            size = self.size + nbytes
+            if size <= self._extent and self.backend.lend_work(self._extent - size):
+                self.size = size
+            else:
+                self._resize(size)
 
     def _shrink_to(self, nbytes: int) -> None:
         with self._resizing(counted=0):
-            if nbytes < self.size:
-                self._resize(nbytes)
+            if nbytes < self._extent:
+                self._resize(min(nbytes, self.size))
 
     def _resize(self, nbytes: int) -> None:
         self.backend.resize_work(nbytes)
-        self.size = nbytes
+        self.size = self._extent = nbytes
         self._largest = 0
 
     @contextmanager
@@ -127,9 +162,9 @@ class WorkBlock:
         with self._turnstile:
             with self._mutex:
                 self._changed.wait_for(lambda: not self._in_use)
-            before = self.size
+            before = self.nbytes
             try:
                 yield
             finally:
                 with self._pool.lock.mutex:
-                    self._pool.add_fixed(_growth(before, self.size) - counted)
+                    self._pool.add_fixed(self.nbytes - before - counted)

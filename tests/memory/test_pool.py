@@ -42,6 +42,16 @@ class Engine(Backend):
             raise MemoryError
 
 
+class LendingEngine(Engine):
+    resizes = 0
+
+    def resize_work(self, nbytes):
+        self.resizes += 1
+
+    def lend_work(self, nbytes):
+        return True
+
+
 def pool_of(capacity, **limits):
     pool = Pool("toy", PoolLock())
     pool.set_limits(PoolLimits(capacity, **limits))
@@ -154,6 +164,35 @@ def test_growth_that_the_engine_refuses_is_undone():
         block.enter(claim, 50 * MiB)
     assert (block.size, pool.fixed) == (0, 0)
     assert block.enter(claim, 10 * MiB) == 10 * MiB
+
+
+def lent_block():
+    """Give a block of 64 MiB, with 2 MiB of tables, that has had to make way for a value."""
+    pool, engine = pool_of(100 * MiB, planned=100 * MiB), LendingEngine("toy")
+    block, claim = WorkBlock(engine, pool), claim_on(pool, MiB)
+    block.leave(block.enter(claim, 64 * MiB))
+    claim.reserve(60 * MiB)
+    return block, claim
+
+
+def test_a_block_is_lent_and_taken_back_without_resizing():
+    block, claim = lent_block()
+    assert (block.size, claim.pool.fixed) == (MiB, 3 * MiB)
+    block.leave(block.enter(claim, 30 * MiB))
+    assert (block.size, claim.pool.fixed, block.backend.resizes) == (30 * MiB, 32 * MiB, 1)
+
+
+def test_the_tables_of_a_lent_block_make_way_for_a_value():
+    _, claim = lent_block()
+    claim.reserve(39 * MiB)
+    assert claim.pool.fixed < MiB
+
+
+def test_the_tables_of_a_lent_block_make_way_for_a_run():
+    block, claim = lent_block()
+    claim.reserve(31 * MiB)
+    assert block.enter(claim, 8 * MiB) == 8 * MiB
+    assert claim.pool.fixed == 8.25 * MiB
 
 
 def test_the_floor_falls_when_a_pipeline_closes():

@@ -78,6 +78,9 @@ class OrtBackend(Backend):
     def resize_work(self, nbytes: int) -> None:
         ARENA.grant(self, nbytes)
 
+    def lend_work(self, nbytes: int) -> bool:
+        return ARENA.lend(self, nbytes)
+
     def release_work(self) -> None:
         ARENA.release()
 

@@ -6,7 +6,8 @@ sessions, which reopen when next run.
 
 It has two chunks, since an arena that grows by parts can take many times its need. The first can never be freed, and
 holds what sessions keep for as long as they are open: a few crumbs, and the weights that some kernels pack there.
-The second is the work block itself.
+The second is the work block itself. A part of it can be lent out with no session closed: a placeholder tensor, whose
+pages are never touched, then keeps runs out of that part.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ class Arena:
 
     def _disown(self) -> None:
         """Closing the parent's sessions would wait for threads that a fork does not have, so they are kept for good."""
-        self._inherited += [self._session, self.closers]
+        self._inherited += [self._placeholder, self._session, self.closers]
         self._reset()
 
     def _reset(self) -> None:
@@ -64,7 +65,9 @@ class Arena:
         self._waiting_for_all = 0
         self._work_grants: dict[object, int] = {}
         self._weight_grants: dict[object, int] = {}
+        self._loans: dict[object, int] = {}
         self._work_bytes = 0
+        self._placeholder: Any = None
         self._session: Any = None
         self.closers: set[Callable[[], None]] = set()  # Each closes one open session.
 
@@ -99,11 +102,36 @@ class Arena:
             try:
                 yield
             finally:
-                self._take_large_block()
+                self._take_block()
 
     def grant(self, owner: object, nbytes: int) -> None:
-        """Set the owner's share of the work block. If that fails, the arena is as it was."""
+        """Set the owner's share of the work block, with none of it lent. If that fails, the arena is as it was."""
         self._change(self._work_grants, owner, nbytes)
+
+    def lend(self, owner: object, nbytes: int) -> bool:
+        """Keep runs out of this much of the owner's share, and free its pages. Return False if that cannot be done."""
+        with self._alone():
+            if owner not in self._work_grants or self._work_bytes > _MOST_CHUNK_BYTES:
+                return False
+            self._shrink()
+            can_lend = self._has_freed_block()
+            if can_lend:
+                self._loans[owner] = nbytes
+                trim_heap(self._work_bytes)
+            self._take_block()
+            return can_lend
+
+    def _has_freed_block(self) -> bool:
+        """Say whether shrinking freed the work block, which it cannot while a session keeps something in it.
+
+        The arena tells what it has left only when it refuses a tensor. That also shows that tensors come from it.
+        """
+        try:
+            _untouched_tensor(2 * _MOST_CHUNK_BYTES)
+        except (TypeError, RuntimeError) as error:  # The first is from a release that cannot allocate in an arena.
+            found = re.search(r"Available memory of (\d+)", str(error))
+            return bool(found and int(found[1]) > self._work_bytes // 2)
+        return False
 
     def grant_for_weights(self, owner: object, nbytes: int) -> None:
         """Set the room for the weights that the owner's session packs into the arena."""
@@ -112,7 +140,8 @@ class Arena:
 
     def _change(self, grants: dict[object, int], owner: object, nbytes: int) -> None:
         with self._alone():
-            before = dict(grants)
+            before, loans_before = dict(grants), dict(self._loans)
+            self._loans.pop(owner, None)
             grants[owner] = nbytes
             if not nbytes:
                 del grants[owner]
@@ -121,6 +150,7 @@ class Arena:
             except BaseException:
                 grants.clear()
                 grants.update(before)
+                self._loans = loans_before
                 self._rebuild()
                 raise
 
@@ -128,11 +158,13 @@ class Arena:
         """Forget the owner's share. The block keeps its size until the next grant, so that no session is closed."""
         with self._changed:
             self._work_grants.pop(owner, None)
+            self._loans.pop(owner, None)
         self.release()
 
     def _rebuild(self) -> None:
         for close in list(self.closers):
             close()
+        self._placeholder = None
         self._session = None
         trim_heap(self._work_bytes)
         work_bytes = _rounded(max(1, sum(self._work_grants.values())))
@@ -145,18 +177,30 @@ class Arena:
             "max_mem": first_bytes + work_bytes,
             "max_dead_bytes_per_chunk": _GRAIN,
         }
-        engine = ort()
-        memory = engine.OrtMemoryInfo("Cpu", engine.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, engine.OrtMemType.DEFAULT)
-        engine.create_and_register_allocator(memory, engine.OrtArenaCfg(sizes))
+        ort().create_and_register_allocator(_arena_memory(), ort().OrtArenaCfg(sizes))
         self._session = cpu_session(_GATHER_MODEL, session_options("none", 1, USE_ARENA))
         self._work_bytes = work_bytes
         self._shrink()
-        self._take_large_block()
+        self._take_block()
 
     def _shrink(self) -> None:
+        self._placeholder = None
         options = run_options()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         self._session.run(None, {"table": np.zeros((1, 1), np.uint8), "rows": np.zeros(1, np.int32)}, options)
+
+    def _take_block(self) -> None:
+        """Allocate the work block now, if a run could not, or if a part of it is lent."""
+        self._take_large_block()
+        lent_bytes = sum(self._loans.values())
+        if not lent_bytes:
+            return
+        try:
+            self._placeholder = _untouched_tensor(lent_bytes)
+        except RuntimeError:
+            if not self.closers:
+                raise
+            self._rebuild()  # What the sessions keep is in the way.
 
     def _take_large_block(self) -> None:
         """A chunk of 2 GiB or more can be had only by asking for a tensor of that size.
@@ -174,8 +218,17 @@ class Arena:
             if self._session is not None and not self._users:
                 self._shrink()
                 if self._work_grants:
-                    self._take_large_block()
+                    self._take_block()
         trim_heap(self._work_bytes)
+
+
+def _arena_memory() -> Any:
+    engine = ort()
+    return engine.OrtMemoryInfo("Cpu", engine.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, engine.OrtMemType.DEFAULT)
+
+
+def _untouched_tensor(nbytes: int) -> Any:
+    return ort().OrtValue.ortvalue_from_shape_and_type([nbytes], np.uint8, memory_info=_arena_memory())
 
 
 def _rounded(nbytes: int) -> int:
