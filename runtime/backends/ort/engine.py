@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import re
@@ -55,6 +56,11 @@ def release() -> tuple[int, int]:
     source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
     found = re.search(rb'__version__ = "(\d+)\.(\d+)', source)
     return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def can_choose_allocator() -> bool:
+    """Say whether this release can make a tensor with a given allocator, such as a plugin's or the shared arena."""
+    return "memory_info" in inspect.signature(ort().OrtValue.ortvalue_from_shape_and_type).parameters
 
 
 def quieten_default_logger() -> None:

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from tightrope.runtime.backends.base import WorkExceeded
-from tightrope.runtime.backends.ort.engine import cpu_session, ort, run_options, session_options
+from tightrope.runtime.backends.ort.engine import can_choose_allocator, cpu_session, ort, run_options, session_options
 from tightrope.runtime.system.memory import trim_heap
 from tightrope.schemas.units import GiB, KiB
 
@@ -110,6 +110,8 @@ class Arena:
 
     def lend(self, owner: object, nbytes: int) -> bool:
         """Keep runs out of this much of the owner's share, and free its pages. Return False if that cannot be done."""
+        if not can_choose_allocator():
+            return False
         with self._alone():
             if owner not in self._work_grants or self._work_bytes > _MOST_CHUNK_BYTES:
                 return False
@@ -128,7 +130,7 @@ class Arena:
         """
         try:
             _untouched_tensor(2 * _MOST_CHUNK_BYTES)
-        except (TypeError, RuntimeError) as error:  # The first is from a release that cannot allocate in an arena.
+        except RuntimeError as error:
             found = re.search(r"Available memory of (\d+)", str(error))
             return bool(found and int(found[1]) > self._work_bytes // 2)
         return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +11,13 @@ from typing import Any
 
 from tightrope.runtime.backends.base import Device
 from tightrope.runtime.backends.ort.device import nvidia
-from tightrope.runtime.backends.ort.engine import WEBGPU_PACKAGE, ort, quieten_default_logger, release
+from tightrope.runtime.backends.ort.engine import (
+    WEBGPU_PACKAGE,
+    can_choose_allocator,
+    ort,
+    quieten_default_logger,
+    release,
+)
 from tightrope.runtime.backends.ort.options import LIBRARY, TENSORRT, provider_options
 from tightrope.schemas.errors import EngineError, did_you_mean
 
@@ -56,8 +61,7 @@ class Provider:
         return [device for device in ort().get_ep_devices() if device.ep_name == self.name and _is_plugin(device)]
 
     def _require_plugin_support(self) -> None:
-        allocate = ort().OrtValue.ortvalue_from_shape_and_type
-        if "memory_info" not in inspect.signature(allocate).parameters:
+        if not can_choose_allocator():
             raise EngineError(
                 f"cannot use {self.device}: onnxruntime {ort().__version__} cannot keep tensors on a plugin's device; "
                 "run `pip install --upgrade onnxruntime`"
