@@ -241,11 +241,8 @@ class Claim:
                     limit += self._stop_keeping_weights()
                 if self._try_limit(limit):
                     return
-            for shrink in pool.shrink_callbacks if may_shrink_others else ():
-                shrink()
-                with lock.mutex:
-                    if self._try_limit(limit):
-                        return
+            if may_shrink_others:
+                self._shrink_others(limit)
             with lock.mutex:
                 if not self._try_limit(limit):
                     raise self._shortage(limit, is_alone=True)
@@ -253,6 +250,14 @@ class Claim:
             with lock.mutex:
                 lock.a_claim_is_waiting = False
                 lock.changed.notify_all()
+
+    def _shrink_others(self, limit: int) -> None:
+        """Call the pool's callbacks in turn, only until this claim has the limit, since shrinking costs time."""
+        for shrink in self.pool.shrink_callbacks:
+            shrink()
+            with self.pool.lock.mutex:
+                if self._try_limit(limit):
+                    return
 
     def _stop_keeping_weights(self) -> int:
         """Let the weights that were to stay be swapped. Give the size of those in use, which now count in the limit."""

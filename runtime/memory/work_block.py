@@ -47,7 +47,7 @@ class WorkBlock:
 
     def set_planned_size(self, nbytes: int) -> None:
         """Take the size that a new plan gives it. No run is in it, and the plan's fixed bytes include it."""
-        if not nbytes == self.size == self._extent:
+        if nbytes != self.size or nbytes != self._extent:
             self.backend.resize_work(nbytes)
         self._planned = self.size = self._extent = nbytes
 
@@ -102,8 +102,7 @@ class WorkBlock:
     def _lend_all(self) -> None:
         """Make room for a large value. The block grows back when a run needs it."""
         with self._resizing(counted=0):
-            if self.size > _NEVER_LENT_BYTES and self.backend.lend_work(self._extent - _NEVER_LENT_BYTES):
-                self.size = _NEVER_LENT_BYTES
+            if self.size > _NEVER_LENT_BYTES and self._lend_beyond(_NEVER_LENT_BYTES):
                 self._largest = 0
 
     def _shrink_to_least(self) -> None:
@@ -141,15 +140,20 @@ class WorkBlock:
     def _grow_by(self, nbytes: int, *, counted: int) -> None:
         with self._resizing(counted):
             size = self.size + nbytes
-            if size <= self._extent and self.backend.lend_work(self._extent - size):
-                self.size = size
-            else:
+            if not self._lend_beyond(size):
                 self._resize(size)
 
     def _shrink_to(self, nbytes: int) -> None:
         with self._resizing(counted=0):
             if nbytes < self._extent:
                 self._resize(min(nbytes, self.size))
+
+    def _lend_beyond(self, size: int) -> bool:
+        """Take this size by lending the rest of the extent. Return False if the engine must resize instead."""
+        if size > self._extent or not self.backend.lend_work(self._extent - size):
+            return False
+        self.size = size
+        return True
 
     def _resize(self, nbytes: int) -> None:
         self.backend.resize_work(nbytes)
