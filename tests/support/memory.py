@@ -44,7 +44,9 @@ def watch(command, interval=0.004, **options):
                 parent, *children = map(psutil.Process, family_of(process.pid))
                 # Until it execs, a child shares its parent's pages and would count them twice.
                 own = [each for each in children if each.cmdline() != psutil.Process(each.ppid()).cmdline()]
-                together = max(together, sum(each.memory_info().rss for each in (parent, *own)))
+                resident = parent.memory_info().rss
+                peak = max(peak, resident)  # It may have grown since its mark was read, and end before the next time.
+                together = max(together, resident + sum(each.memory_info().rss for each in own))
             time.sleep(interval)
         seconds = time.perf_counter() - started
         out.seek(0)
